@@ -1,0 +1,1 @@
+"""microdl: a small deep learning framework for convolutional networks."""
