@@ -1,0 +1,23 @@
+"""The autograd engine: ops, the graph, views and both modes of differentiation. It knows no particular op."""
+
+from microdl._engine.fused import Fused, Mutation, derived, fused, mutation
+from microdl._engine.graph import Node
+from microdl._engine.kinds import OPS, ViewOp, bilinear, general, linear, pointwise, result_type
+from microdl._engine.op import Op
+from microdl._engine.state import (
+    Observer,
+    enable_grad,
+    inference_mode,
+    is_grad_enabled,
+    no_grad,
+    set_grad_enabled,
+    state,
+    switched,
+)
+from microdl._engine.variable import Variable, array_of, is_tensor, wrap
+
+__all__ = [
+    "OPS", "Fused", "Mutation", "Node", "Observer", "Op", "Variable", "ViewOp", "array_of", "bilinear", "derived",
+    "enable_grad", "fused", "general", "inference_mode", "is_grad_enabled", "is_tensor", "linear", "mutation",
+    "no_grad", "pointwise", "result_type", "set_grad_enabled", "state", "switched", "wrap",
+]  # fmt: skip

@@ -1,0 +1,171 @@
+"""The Op: one declaration that gives an operation's value, shape and derivatives of every order."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from microdl._dtype import dtype
+from microdl._engine import forward, writes
+from microdl._engine.graph import OpNode
+from microdl._engine.plan import Plan
+from microdl._engine.reverse import gradients
+from microdl._engine.state import state, switched
+from microdl._engine.variable import Variable, wrap
+from microdl._size import Shape
+
+if TYPE_CHECKING:
+    from microdl._tensor import Tensor
+
+RuleFunction = Callable[..., "Tensor"]
+MAX_PLANS = 512  # for each op, so that ever-changing shapes cannot fill the memory
+
+
+class Op:
+    """An operation on tensors.
+
+    `kernel(xp, *args)` computes it on arrays, unless the device has a native kernel of this name.
+    `shape_rule(*args)` gets shapes in place of tensors, checks them, and returns the result's.
+    `rules` has an entry for each operand: None if no gradient flows to it, or else `rule(g, ...)`, which turns the
+    result's gradient into the operand's using Tensor operations. A rule names what else it needs, and only that is
+    saved: any of the op's arguments, `result`, one of `extras`, `source` (the operand's shape, dtype and device) or
+    `position` (its index among `*operands`). Arguments not in `rules` are options, indices and masks.
+    """
+
+    elementwise = False  # whether native kernels take `out=`
+    computes = True  # False if it only moves values, so that 16-bit floats need no widening
+
+    def __init__(
+        self,
+        name: str,
+        kernel: Callable[..., Any] | None,
+        shape_rule: Callable[..., Shape] | None,
+        rules: dict[str, RuleFunction | None],
+        *,
+        parameters: Sequence[str] = (),
+        dtype: dtype | None = None,
+        floating: bool = False,
+        extras: tuple[str, ...] = (),
+    ) -> None:
+        self.name = self.__name__ = name
+        self.kernel, self.shape_rule, self.rules = kernel, shape_rule, rules
+        self.dtype, self.floating, self.extras = dtype, floating, extras
+        self.parameters = tuple(parameters) or (positional(kernel)[1:] if kernel else positional(shape_rule))
+        self.takes_out = "out" in (getattr(kernel, "__kwdefaults__", None) or ())
+        self.reads = {operand: positional(rule)[1:] for operand, rule in rules.items() if rule}
+        self._plans: dict[tuple[Any, ...], Plan] = {}
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}>"
+
+    def __get__(self, tensor: Tensor | None, owner: type | None = None) -> Callable[..., Tensor]:
+        """In the body of Tensor, an op is a method."""
+        return self if tensor is None else types.MethodType(self, tensor)
+
+    def __call__(self, *args: Any, out: Tensor | None = None, **named: Any) -> Tensor:
+        if named:
+            missing = self.parameters[len(args) :]
+            if set(named) != set(missing):
+                raise TypeError(f"{self.name} takes ({', '.join(self.parameters)}), got keywords {sorted(named)}")
+            args += tuple(named[name] for name in missing)
+        return self.apply(args)[0] if out is None else writes.write(out, self, args)
+
+    def parameter_at(self, place: int) -> str:
+        """The name of an argument; the last name covers any number of them."""
+        return self.parameters[min(place, len(self.parameters) - 1)]
+
+    def apply(self, args: tuple[Any, ...], out: Tensor | None = None) -> tuple[Tensor, ...]:
+        """Compute the result, in the memory of `out` if that is given, and return it with the extras."""
+        plan, args, arrays, tracked = self.prepare(args)
+        recording = tracked and plan.differentiable and state.grad_enabled
+        if state.observer is not None:
+            return state.observer.op(self, args, functools.partial(self.compute, plan, args, arrays, recording, out))
+        return self.compute(plan, args, arrays, recording, out)
+
+    def prepare(self, args: tuple[Any, ...]) -> tuple[Plan, tuple[Any, ...], list[Any], bool]:
+        """The plan, the arguments it applies to, their arrays, and whether any of them requires a gradient."""
+        signature: list[Any] = []
+        arrays, tracked = [], False
+        for arg in args:
+            if isinstance(arg, Variable):
+                if arg._view is not None:
+                    arg._refresh()
+                array = arg._array
+                arrays.append(array)
+                signature.append((array.shape, array.dtype, arg._backend))
+                tracked = tracked or arg._requires_grad
+            else:
+                arrays.append(arg)
+                signature.append(type(arg) if self.elementwise else arg)
+        plan = self._plans.get(key := tuple(signature))
+        if plan is None:
+            if (converted := self.convert(args)) is not args:
+                return self.prepare(converted)
+            if len(self._plans) >= MAX_PLANS:
+                self._plans.clear()
+            plan = self._plans[key] = Plan(self, args)
+        return plan, args, arrays, tracked
+
+    def convert(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The arguments in the types that the op computes in: `args` itself if they already are."""
+        return args
+
+    def compute(
+        self, plan: Plan, args: tuple[Any, ...], arrays: list[Any], recording: bool, out: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        """Run a kernel, then attach the graph node and the tangents."""
+        buffer = None if out is None else out._array
+        values = plan.run_native(arrays, buffer)
+        if values is NotImplemented:
+            values = plan.run_generic(arrays, buffer)
+        if out is None:
+            return self.finish(plan, args, (wrap(values, plan.result_backend),), recording)
+        if values is not buffer:
+            out._array[...] = values
+        return self.finish(plan, args, (wrap(buffer, out._backend, out._memory),), recording)
+
+    def finish(
+        self, plan: Plan, args: tuple[Any, ...], outputs: tuple[Tensor, ...], recording: bool
+    ) -> tuple[Tensor, ...]:
+        """Give the result its history, for both modes of differentiation."""
+        carries_tangents = state.levels and plan.differentiable
+        if carries_tangents:
+            outputs[0]._tangents = {}  # shared with the node's copy of the result, and filled in below
+        if recording:
+            OpNode(plan, args, outputs)
+        if carries_tangents:
+            forward.propagate(outputs[0], args, functools.partial(self.jvp, plan, [*args, *outputs]))
+        return outputs
+
+    def saves(self, plan: Plan, sources: Sequence[int]) -> set[int]:
+        """The places of the values that the gradients of `sources` depend on."""
+        return {read for place in sources for read in plan.rules[place].reads.values()}
+
+    def vjp(self, plan: Plan, values: list[Any], gradient: Tensor, sources: Sequence[int]) -> Sequence[Tensor | None]:
+        """Reverse mode: the gradient of each operand in `sources`. `values` is [*args, *outputs]."""
+        return [plan.rules[place](gradient, values) for place in sources]
+
+    def jvp(self, plan: Plan, values: list[Any], tangents: dict[int, Tensor]) -> Tensor | None:
+        """Forward mode: the vjp is linear in the gradient, so differentiating it gives its transpose."""
+        sources = [place for place in tangents if place in plan.rules]
+        seed = values[plan.arity].new_zeros(values[plan.arity].shape, requires_grad=True)
+        with switched(grad_enabled=True):
+            pulled = [
+                (gradient.sum_to_size(plan.specs[place].shape), tangents[place])
+                for place, gradient in zip(sources, self.vjp(plan, values, seed, sources), strict=True)
+                if gradient is not None and gradient.requires_grad
+            ]
+        return gradients(pulled, [seed], retain_graph=True, create_graph=state.grad_enabled)[0]
+
+
+def positional(function: Any) -> tuple[str, ...]:
+    """The names of a function's positional parameters."""
+    if not isinstance(function, types.FunctionType):
+        return tuple(inspect.signature(function).parameters)
+    code = function.__code__  # far quicker than `inspect.signature`, and every op is declared at import
+    names = code.co_varnames[: code.co_argcount]
+    variadic = code.co_flags & inspect.CO_VARARGS
+    return (*names, code.co_varnames[code.co_argcount + code.co_kwonlyargcount]) if variadic else names

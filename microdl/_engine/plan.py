@@ -1,0 +1,138 @@
+"""What can be settled about an op's call from shapes and types alone. Each op caches its plans."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from microdl import _dtype
+from microdl._device import CPU, backend_of, device
+from microdl._engine.variable import is_tensor
+from microdl._errors import DTypeError
+from microdl._kernels.backend import META, Array, Backend, hollow
+from microdl._size import Shape
+
+if TYPE_CHECKING:
+    from microdl._engine.op import Op
+    from microdl._tensor import Tensor
+
+
+class Spec(NamedTuple):
+    """A tensor without its values."""
+
+    shape: Shape
+    dtype: _dtype.dtype
+    device: device
+
+
+class Rule(NamedTuple):
+    """The derivative rule for one operand, and where the values that it names stand in [*args, *outputs]."""
+
+    function: Callable[..., Tensor]
+    reads: dict[str, int]
+
+    def __call__(self, gradient: Tensor, values: list[Any]) -> Tensor:
+        return self.function(gradient, **{name: values[place] for name, place in self.reads.items()})
+
+
+class Recipe(NamedTuple):
+    """What a graph node keeps, given which operands need a gradient."""
+
+    sources: tuple[int, ...]  # the places of those operands
+    kept: tuple[int, ...]  # the places of the tensors that their rules read
+    dropped: tuple[int, ...]  # and of the other tensors
+
+
+class Plan:
+    """A checked call: its result's shape, type and device, and the kernels that will compute it."""
+
+    def __init__(self, op: Op, args: tuple[Any, ...]) -> None:
+        self.op, self.arity = op, len(args)
+        self.specs = {
+            place: Spec(arg._array.shape, arg.dtype, arg.device) for place, arg in enumerate(args) if is_tensor(arg)
+        }
+        self.operands = tuple(place for place in self.specs if op.parameter_at(place) in op.rules)
+        self.backend = _common_backend(op.name, args)
+        shapes = (self.specs[place].shape if place in self.specs else arg for place, arg in enumerate(args))
+        self.shape = op.shape_rule(*shapes) if op.shape_rule else None
+        self.operand_dtype = self._operand_dtype()
+        # An option that is a dtype or a device names the result's.
+        self.dtype = next((arg for arg in args if isinstance(arg, _dtype.dtype)), op.dtype or self.operand_dtype)
+        self.result_backend = next((backend_of(arg) for arg in args if isinstance(arg, device)), self.backend)
+        self.differentiable = self.dtype.is_floating_point and any(op.rules.values())
+        self.kernel = self.backend.kernels.get(op.name)
+        self.backward_kernel = self.backend.kernels.get(f"{op.name}_backward")
+        self._recipes: dict[tuple[bool, ...], Recipe] = {}
+
+    def _operand_dtype(self) -> _dtype.dtype:
+        types = list(dict.fromkeys(self.specs[place].dtype for place in self.operands))
+        if not types:
+            raise TypeError(f"{self.op.name} needs a Tensor for {' or '.join(self.op.rules)}")
+        if len(types) > 1:
+            raise DTypeError(f"{self.op.name} needs operands of one dtype, got {self._describe_operands()}")
+        if self.op.floating and not types[0].is_floating_point:
+            raise DTypeError(f"{self.op.name} needs floating-point operands, got {self._describe_operands()}")
+        return types[0]
+
+    def _describe_operands(self) -> str:
+        specs = ((self.op.parameter_at(place), self.specs[place]) for place in self.operands)
+        return ", ".join(f"{name} {spec.shape} of {spec.dtype}" for name, spec in specs)
+
+    def run_native(self, arrays: list[Any], out: Array | None) -> Any:
+        """The native kernel's result, or NotImplemented."""
+        if self.kernel is None:
+            return NotImplemented
+        return self.kernel(*arrays, out=out) if out is not None and self.op.elementwise else self.kernel(*arrays)
+
+    @np.errstate(all="ignore")  # like PyTorch, answer inf or NaN without a warning
+    def run_generic(self, arrays: list[Any], out: Array | None) -> Array:
+        """The result, where no native kernel takes the arguments as they are."""
+        op, xp = self.op, self.backend.xp
+        if self.backend is META and self.result_backend is META:
+            if self.shape is None:
+                raise RuntimeError(f"{op.name} has no shape rule, so it cannot run on meta tensors")
+            return hollow(self.shape, self.dtype.numpy) if out is None else out
+        result = NotImplemented
+        if self.operand_dtype in _dtype.HALF_TYPES and op.computes:
+            arrays = [each.astype("float32") if place in self.operands else each for place, each in enumerate(arrays)]
+            result, out = self.run_native(arrays, None), None
+        if result is NotImplemented:
+            if op.kernel is None:
+                raise DTypeError(f"{op.name} has no {self.backend.name} kernel for {self._describe_operands()}")
+            result = op.kernel(xp, *arrays, out=out) if out is not None and op.takes_out else op.kernel(xp, *arrays)
+        return self.result_backend.xp.asarray(result, self.dtype.numpy)
+
+    @functools.cached_property
+    def rules(self) -> dict[int, Rule]:
+        """The derivative rule for each operand that has one, by place."""
+        op, rules = self.op, {}
+        outputs = enumerate(("result", *op.extras), self.arity)
+        places = {name: place for place, name in (*enumerate(op.parameters), *outputs)}
+        for place in self.operands:
+            name = op.parameter_at(place)
+            if function := op.rules[name]:
+                constants = {"source": self.specs[place], "position": place - op.parameters.index(name)}
+                bound = {read: constants[read] for read in op.reads[name] if read not in places}
+                reads = {read: places[read] for read in op.reads[name] if read in places}
+                rules[place] = Rule(functools.partial(function, **bound), reads)
+        return rules
+
+    def recipe(self, needs: tuple[bool, ...]) -> Recipe:
+        """What to keep for backward, given for each operand whether it requires a gradient."""
+        if needs not in self._recipes:
+            sources = [place for place, need in zip(self.operands, needs, strict=True) if need and place in self.rules]
+            tensors = {*self.specs, *range(self.arity, self.arity + 1 + len(self.op.extras))}
+            kept = tensors & self.op.saves(self, sources)
+            self._recipes[needs] = Recipe(tuple(sources), tuple(sorted(kept)), tuple(tensors - kept))
+        return self._recipes[needs]
+
+
+def _common_backend(name: str, args: tuple[Any, ...]) -> Backend:
+    backends = list(dict.fromkeys(arg._backend for arg in args if is_tensor(arg)))
+    if len(backends) > 1:
+        places = " and ".join(backend.name for backend in backends)
+        raise RuntimeError(f"{name} needs all its tensors on one device, got {places}; move them with .to(device)")
+    return backends[0] if backends else CPU

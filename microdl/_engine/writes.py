@@ -1,0 +1,142 @@
+"""Writing in place, and the aliases through which a write is seen.
+
+An in-place op is the ordinary op given an output buffer. A write to a view is then carried up to each of its parents,
+in values where the view is a copy and in the graph where gradients flow. Other views notice that they are stale when
+they are next read.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+from microdl._dtype import can_cast
+from microdl._engine.state import state
+from microdl._engine.variable import Memory, Variable, View, array_of, is_tensor, wrap
+from microdl._errors import DTypeError, ShapeError
+from microdl._kernels.backend import META
+
+if TYPE_CHECKING:
+    from microdl._engine.op import Op
+    from microdl._tensor import Tensor
+
+
+def write(target: Tensor, op: Op, args: tuple[Any, ...]) -> Tensor:
+    """Make `target` the result of `op(*args)`."""
+    if not is_tensor(target):
+        raise TypeError(f"{op.name} needs a Tensor to write into, got {type(target).__name__}")
+    target._refresh()
+    plan, args, _, tracked = op.prepare(args)
+    if plan.shape != target._array.shape:
+        raise ShapeError(f"{op.name} gives shape {plan.shape}, which cannot be written into {target._array.shape}")
+    if plan.dtype.numpy != target._array.dtype or plan.backend is not target._backend:
+        if not can_cast(plan.dtype, target.dtype):
+            raise DTypeError(f"{op.name} gives {plan.dtype}, which cannot be written into a tensor of {target.dtype}")
+        return target.copy_(op(*args))
+    chain = _chain(target)
+    followed = bool(state.grad_enabled and (tracked or target._requires_grad)) or bool(state.levels)
+    _check_writable(op.name, target, chain, tracked)
+
+    args = _protected(target, op, args, followed)
+    target._memory.version += target._versioned  # before the op, which may save its result
+    _store(target, op, args)
+    for child, view in chain:
+        if followed or state.observer is not None or not _shares_memory(child):
+            back, back_args = view.op.put_back(view.parent, child, *view.options)  # type: ignore[misc]
+            _store(view.parent, back, _protected(view.parent, back, back_args, followed))
+    target._memory.writes += 1
+    for _, view in chain:
+        view.seen = target._memory.writes
+    return target
+
+
+def count_write(tensor: Tensor) -> None:
+    """Note that something other than an op has changed the tensor's values."""
+    memory = tensor._memory
+    memory.version += tensor._versioned
+    memory.writes += 1
+
+
+def _chain(tensor: Tensor) -> list[tuple[Tensor, View]]:
+    """The tensor and each ancestor that is a view, with its record."""
+    chain = []
+    while (view := tensor._view) is not None and view.parent._memory is tensor._memory:
+        chain.append((tensor, view))
+        tensor = view.parent
+    return chain
+
+
+def _shares_memory(tensor: Tensor) -> bool:
+    assert tensor._view is not None
+    return bool(tensor._backend.xp.may_share_memory(tensor._array, tensor._view.parent._array))
+
+
+def _check_writable(name: str, target: Tensor, chain: list[tuple[Tensor, View]], tracked: bool) -> None:
+    for _, view in chain:
+        if view.op.put_back is None:
+            raise RuntimeError(f"in-place {name} on the result of {view.op.name}, whose elements repeat; clone() it")
+    if not getattr(target._array.flags, "writeable", True) and target._backend is not META:
+        raise RuntimeError(f"in-place {name} on a tensor whose memory is read-only; clone() it first")
+    if not state.grad_enabled:
+        return
+    for tensor in (target, *(view.parent for _, view in chain)):
+        if tensor._requires_grad and tensor._node is None:
+            raise RuntimeError(
+                f"a leaf Variable that requires grad, or a view of one, is being used in an in-place operation ({name})"
+                "; do it under no_grad(), or on a clone()"
+            )
+    if any(not view.recorded and (tracked or view.parent._requires_grad) for _, view in chain):
+        raise RuntimeError(f"in-place {name} needs gradients, but writes to a view that was made under no_grad()")
+
+
+def _protected(target: Tensor, op: Op, args: tuple[Any, ...], followed: bool) -> tuple[Any, ...]:
+    """`args`, with a copy of each that the write would spoil: the target if a rule reads it, and its aliases."""
+    read: Any = ()
+    if followed:
+        plan = op.prepare(args)[0]
+        read = plan.recipe(tuple(bool(state.levels) or args[place]._requires_grad for place in plan.operands)).kept
+    return tuple(
+        arg.clone()
+        if isinstance(arg, Variable) and arg._memory is target._memory and (arg is not target or place in read)
+        else arg
+        for place, arg in enumerate(args)
+    )
+
+
+def _store(target: Tensor, op: Op, args: tuple[Any, ...]) -> None:
+    result = op.apply(args, out=target)[0]
+    if state.grad_enabled:
+        target._take_history(result)
+    elif state.levels:
+        target._tangents = result._tangents
+
+
+def detached(tensor: Tensor, versioned: bool = True) -> Tensor:
+    """An alias of `tensor` outside the graph.
+
+    It must not hold the tensor's ancestors, which hold the graph. Where a write has to be carried up through a view
+    that is a copy, it holds detached aliases of them instead.
+    """
+
+    def alias(original: Tensor) -> Tensor:
+        result = wrap(array_of(original), original._backend, original._memory)
+        result._versioned = versioned and original._versioned
+        return result
+
+    first = current = alias(tensor)
+    chain = _chain(tensor)
+    if state.observer is not None or not all(view.op.put_back and _shares_memory(child) for child, view in chain):
+        for _, view in chain:
+            parent = alias(view.parent)
+            current._view, current = dataclasses.replace(view, parent=parent, recorded=True), parent
+    return first
+
+
+def replace_data(tensor: Tensor, source: Tensor) -> None:
+    """Make `tensor` hold the array of `source`, keeping its place in the graph: `tensor.data = source`."""
+    old, new = array_of(tensor), array_of(source)
+    if old is new:
+        return
+    if (old.shape, old.dtype, tensor._backend) != (new.shape, new.dtype, source._backend):
+        tensor._memory.version += 1  # nodes that saved it were planned for the old array
+    tensor._array, tensor._backend, tensor._memory, tensor._view = new, source._backend, Memory(), None

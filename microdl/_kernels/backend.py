@@ -1,0 +1,44 @@
+"""What a device offers to the ops."""
+
+import importlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+Array = Any  # a NumPy or CuPy array
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Backend:
+    """A device's array module and its native kernels.
+
+    `kernels` maps an op's name to a function of the op's arguments, with arrays for tensors. A kernel returns
+    NotImplemented for arguments it does not take, and the op's generic form runs instead.
+    """
+
+    name: str
+    xp: ModuleType
+    kernels: Mapping[str, Callable[..., Any]]
+    upload: Callable[[np.ndarray], Array]
+    download: Callable[[Array], np.ndarray]
+    index: int | None = None
+
+
+def scipy_for(xp: ModuleType, package: str) -> ModuleType:
+    """The SciPy package, such as "special", that works on the arrays of `xp`."""
+    return importlib.import_module(f"scipy.{package}" if xp is np else f"cupyx.scipy.{package}")
+
+
+def hollow(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+    """An array with a shape and a type but only one element of memory."""
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
+def _no_data(array: Array) -> np.ndarray:
+    raise RuntimeError(f"a meta tensor has a shape, {array.shape}, but no values to read")
+
+
+META = Backend("meta", np, {}, lambda array: hollow(array.shape, array.dtype), _no_data)
