@@ -1,0 +1,10 @@
+cimport numpy as cnp
+
+
+cdef class Block:
+    cdef char* data
+    cdef size_t size
+
+
+cdef Block take(size_t size)
+cpdef cnp.ndarray empty(shape, dtype, bint channels_last=*)

@@ -1,0 +1,15 @@
+cdef int isa() noexcept nogil
+cpdef int threads_for(double cycles) noexcept nogil
+
+
+cdef class Job:
+    cdef void task(self, Py_ssize_t index, char* scratch) noexcept nogil
+    cdef int launch(self, Py_ssize_t tasks, int threads, Py_ssize_t scratch_bytes=*) except -1
+
+
+cdef inline Py_ssize_t ceil_div(Py_ssize_t size, Py_ssize_t step) noexcept nogil:
+    return (size + step - 1) // step
+
+
+cdef inline Py_ssize_t round_up(Py_ssize_t size, Py_ssize_t step) noexcept nogil:
+    return ceil_div(size, step) * step

@@ -1,0 +1,103 @@
+"""What every native kernel shares: the instruction set, the thread count and the one parallel loop."""
+
+import operator
+import os
+
+from cython.parallel cimport prange, threadid
+from libc.stdint cimport uint64_t
+
+from microdl._kernels.cpu.pool cimport Block, take
+
+from microdl._kernels.cpu.machine import default_threads
+
+
+cdef extern from "simd/machine.h" nogil:
+    const bint HAS_OPENMP
+    const uint64_t FLUSH_DENORMALS
+    int count_instruction_sets()
+    uint64_t get_float_mode()
+    void set_float_mode(uint64_t mode)
+
+
+OPENMP = HAS_OPENMP
+INSTRUCTION_SETS = ("baseline", "avx2", "avx512")[:count_instruction_sets()]  # those this CPU can run
+MAX_THREADS = 1024  # OpenMP ends the process if it cannot start a thread, so refuse absurd counts
+
+cdef double PARALLEL_CYCLES = 40_000  # less work than this is over before a second thread has woken
+cdef int current_isa = 0
+cdef int thread_count = 1
+cdef bint serial_only = not HAS_OPENMP
+
+
+cdef class Job:
+    """Work cut into independent tasks. A subclass keeps its arguments in attributes and overrides `task`."""
+
+    cdef void task(self, Py_ssize_t index, char* scratch) noexcept nogil:
+        """Does one task. Any thread may get it, so its result must depend on `index` alone."""
+
+    cdef int launch(self, Py_ssize_t tasks, int threads, Py_ssize_t scratch_bytes=0) except -1:
+        """Runs every task without the GIL, lending each `scratch_bytes` of uninitialised, 64-byte aligned memory."""
+        cdef Py_ssize_t index, share = round_up(scratch_bytes, 128)
+        if tasks < 2 or serial_only:
+            threads = 1
+        cdef Block block = take(share * threads) if share else None
+        cdef char* scratch = block.data if share else NULL
+        with nogil:
+            if threads == 1:
+                for index in range(tasks):
+                    run_task(self, index, scratch)
+            else:
+                for index in prange(tasks, num_threads=threads, schedule="dynamic"):
+                    run_task(self, index, scratch + share * threadid())
+        return 0
+
+
+cdef inline void run_task(Job job, Py_ssize_t index, char* scratch) noexcept nogil:
+    # Denormals can cost a hundred cycles each. The mode is restored because the thread is not ours alone.
+    cdef uint64_t mode = get_float_mode()
+    set_float_mode(mode | FLUSH_DENORMALS)
+    job.task(index, scratch)
+    set_float_mode(mode)
+
+
+cdef int isa() noexcept nogil:
+    """The instruction set in use, as the tables of simd/dispatch.h take it."""
+    return current_isa
+
+
+cpdef int threads_for(double cycles) noexcept nogil:
+    """How many threads to give about `cycles` of work: one or all, as OpenMP restarts threads when a team grows."""
+    return thread_count if cycles > PARALLEL_CYCLES else 1
+
+
+def get_isa():
+    return INSTRUCTION_SETS[current_isa]
+
+
+def set_isa(name):
+    global current_isa
+    if name not in INSTRUCTION_SETS:
+        raise ValueError(f"MICRODL_ISA must be one of {', '.join(INSTRUCTION_SETS)} on this CPU, got {name!r}")
+    current_isa = INSTRUCTION_SETS.index(name)
+
+
+def get_num_threads():
+    return thread_count
+
+
+def set_num_threads(count):
+    global thread_count
+    if not 1 <= operator.index(count) <= MAX_THREADS:
+        raise RuntimeError(f"set_num_threads expects a positive integer of at most {MAX_THREADS}, got {count}")
+    thread_count = 1 if serial_only else count
+
+
+def _after_fork():
+    # OpenMP's threads do not survive a fork, and a parallel loop in the child would wait for them for ever.
+    global serial_only, thread_count
+    serial_only, thread_count = True, 1
+
+
+set_isa(os.environ.get("MICRODL_ISA", "").strip().lower() or INSTRUCTION_SETS[len(INSTRUCTION_SETS) - 1])
+set_num_threads(min(default_threads(), MAX_THREADS))
+os.register_at_fork(after_in_child=_after_fork)

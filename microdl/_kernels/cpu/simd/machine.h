@@ -1,0 +1,41 @@
+// What the runtime needs to know about the processor itself.
+#pragma once
+#include <cstdint>
+
+// How many of (baseline, avx2, avx512) this CPU and its operating system support.
+static inline int count_instruction_sets() {
+#if defined(__x86_64__)
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 1;
+    const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+                        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
+    return avx512 || EMULATE_AVX512 ? 3 : 2;
+#else
+    return 1;
+#endif
+}
+
+// The calling thread's floating-point mode, and the bits in it that treat denormals as zero.
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+constexpr uint64_t FLUSH_DENORMALS = 0x8040;
+static inline uint64_t get_float_mode() { return _mm_getcsr(); }
+static inline void set_float_mode(uint64_t mode) { _mm_setcsr(unsigned(mode)); }
+#elif defined(__aarch64__)
+constexpr uint64_t FLUSH_DENORMALS = 1 << 24;
+static inline uint64_t get_float_mode() {
+    uint64_t mode;
+    asm volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+}
+static inline void set_float_mode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode)); }
+#else
+constexpr uint64_t FLUSH_DENORMALS = 0;
+static inline uint64_t get_float_mode() { return 0; }
+static inline void set_float_mode(uint64_t) {}
+#endif
+
+#if defined(_OPENMP)
+constexpr bool HAS_OPENMP = true;
+#else
+constexpr bool HAS_OPENMP = false;
+#endif

@@ -1,0 +1,205 @@
+#include "product.h"
+
+#include "vector.h"
+
+namespace ISA {
+namespace {
+
+constexpr int PANEL_VECTORS = REGISTERS / 8;
+
+template <class T>
+INLINE T* at(const char* base, Index offset = 0) { return (T*)(base + offset); }
+
+// Rows x Vectors sums stay in registers from the first term to the store.
+template <class T, bool Lanewise, int Rows, int Vectors>
+INLINE void multiply_tile(const Product& p, const Offsets* rows) {
+    constexpr int L = LANES<T>;
+    Vector<T> sums[Rows][Vectors];
+    const char* a[Rows];
+    UNROLL for (int i = 0; i < Rows; i++) {
+        a[i] = p.a + rows[i].a;
+        __builtin_prefetch(p.c + rows[i].other, 1);
+        UNROLL for (int j = 0; j < Vectors; j++) sums[i][j] = Vector<T>{};
+    }
+    const Index a_step = p.a_step, b_step = p.b_step;
+    const Offsets* run = p.runs;
+    do {
+        Index offset = run->a, left = p.run_length;
+        const char* b = p.b + run->other;
+        do {
+            Vector<T> right[Vectors];
+            UNROLL for (int j = 0; j < Vectors; j++) right[j] = load(at<T>(b) + j * L);
+            UNROLL for (int i = 0; i < Rows; i++) {
+                const T* term = at<T>(a[i], offset);
+                UNROLL for (int j = 0; j < Vectors; j++)
+                    sums[i][j] += (Lanewise ? load(term + j * L) : broadcast(*term)) * right[j];
+            }
+            offset += a_step, b += b_step;
+        } while (--left);
+    } while (++run < p.runs + p.run_count);
+
+    const int tail = p.columns - (Vectors - 1) * L;
+    if (p.bias)
+        UNROLL for (int j = 0; j < Vectors; j++) {
+            const Vector<T> bias = load_first(at<T>(p.bias) + j * L, j < Vectors - 1 ? L : tail);
+            UNROLL for (int i = 0; i < Rows; i++) sums[i][j] += bias;
+        }
+    char* const c = p.c;
+    const bool accumulate = p.accumulate;
+    UNROLL for (int i = 0; i < Rows; i++) {
+        T* target = at<T>(c, rows[i].other);
+        UNROLL for (int j = 0; j < Vectors; j++, target += L) {
+            if (j < Vectors - 1 || tail == L)
+                store(target, accumulate ? sums[i][j] + load(target) : sums[i][j]);
+            else
+                store_first(target, accumulate ? sums[i][j] + load_first(target, tail) : sums[i][j], tail);
+        }
+    }
+}
+
+// Covers the rows with the tallest tiles that fit, but ends on two of middling height rather than on a sliver.
+template <class T, bool Lanewise, int Rows, int Vectors>
+void multiply_rows(const Product& p, const Offsets* rows, Index count) {
+    for (; count >= Rows && (Rows <= 4 || count == Rows || count > Rows + 2); rows += Rows, count -= Rows)
+        multiply_tile<T, Lanewise, Rows, Vectors>(p, rows);
+    if constexpr (Rows > 1)
+        if (count) multiply_rows<T, Lanewise, (Rows > 4 ? Rows - 2 : Rows - 1), Vectors>(p, rows, count);
+}
+
+template <class T, bool Lanewise, int Vectors = PANEL_VECTORS>
+void multiply(const Product* p) {
+    if constexpr (Vectors > 1)
+        if (p->columns <= (Vectors - 1) * LANES<T>) return multiply<T, Lanewise, Vectors - 1>(p);
+    multiply_rows<T, Lanewise, (Vectors <= PANEL_VECTORS / 2 ? 8 : 6), Vectors>(*p, p->rows, p->row_count);
+}
+
+// Here the lanes run along the sum, and are added up at the end.
+template <class T, int Rows, int Columns>
+INLINE void dot_tile(const Product& p, const Offsets* rows, Index column) {
+    constexpr int L = LANES<T>;
+    Vector<T> sums[Rows][Columns] = {};
+    for (const Offsets* run = p.runs; run < p.runs + p.run_count; run++) {
+        const auto add_terms = [&](Index term, auto read) __attribute__((always_inline)) {
+            Vector<T> right[Columns];
+            UNROLL for (int j = 0; j < Columns; j++)
+                right[j] = read(at<T>(p.b, run->other + (column + j) * p.b_step) + term);
+            UNROLL for (int i = 0; i < Rows; i++) {
+                const Vector<T> left = read(at<T>(p.a, rows[i].a + run->a) + term);
+                UNROLL for (int j = 0; j < Columns; j++) sums[i][j] += left * right[j];
+            }
+        };
+        Index term = 0;
+        for (; term + L <= p.run_length; term += L) add_terms(term, [](const T* from) { return load(from); });
+        if (const int tail = p.run_length - term) add_terms(term, [=](const T* from) { return load_first(from, tail); });
+    }
+    UNROLL for (int i = 0; i < Rows; i++)
+        UNROLL for (int j = 0; j < Columns; j++) {
+            T& target = at<T>(p.c, rows[i].other)[column + j];
+            target = sum_lanes<T>(sums[i][j]) + (p.accumulate ? target : p.bias ? at<T>(p.bias)[column + j] : 0);
+        }
+}
+
+template <class T, int Columns = 3>
+void dot_columns(const Product& p, Index column) {
+    for (; column + Columns <= p.columns; column += Columns) {
+        Index row = 0;
+        for (; row + 4 <= p.row_count; row += 4) dot_tile<T, 4, Columns>(p, p.rows + row, column);
+        for (; row < p.row_count; row++) dot_tile<T, 1, Columns>(p, p.rows + row, column);
+    }
+    if constexpr (Columns > 1) dot_columns<T, Columns - 1>(p, column);
+}
+
+template <class T>
+void dot(const Product* p) { dot_columns<T>(*p, 0); }
+
+template <bool Accumulate, class T, class V>
+INLINE void put(T* target, V value) {
+    V old{};
+    if (Accumulate) __builtin_memcpy(&old, target, sizeof old);
+    store(target, Accumulate ? old + value : value);
+}
+
+// Turns four columns of four adjacent elements into four rows.
+template <class T, bool Accumulate>
+INLINE void transpose_block(const char* source, Index column_step, char* target, Index row_step) {
+    using Four = Vector<T, 4 * sizeof(T)>;
+    Four v[4];
+    UNROLL for (int j = 0; j < 4; j++) v[j] = load<T, sizeof(Four)>(at<T>(source, j * column_step));
+    const Four low[2] = {{v[0][0], v[1][0], v[0][1], v[1][1]}, {v[2][0], v[3][0], v[2][1], v[3][1]}};
+    const Four high[2] = {{v[0][2], v[1][2], v[0][3], v[1][3]}, {v[2][2], v[3][2], v[2][3], v[3][3]}};
+    UNROLL for (int i = 0; i < 4; i++) {
+        const Four* pair = i < 2 ? low : high;
+        const int k = i % 2 * 2;
+        put<Accumulate>(at<T>(target, i * row_step), Four{pair[0][k], pair[0][k + 1], pair[1][k], pair[1][k + 1]});
+    }
+}
+
+template <class T, bool Accumulate>
+void copy_rows(const Matrix source, const Matrix target, Index rows, Index columns) {
+    constexpr Index SIZE = sizeof(T);
+    const auto from = [&](Index i, Index j) { return source.data + i * source.row_step + j * source.column_step; };
+    const auto to = [&](Index i, Index j) { return target.data + i * target.row_step + j * target.column_step; };
+    Index done_rows = 0, done_columns = 0;  // the corner that vectors cover
+    if (target.column_step == SIZE && source.column_step == SIZE) {
+        done_rows = rows, done_columns = columns / LANES<T> * LANES<T>;
+        for (Index i = 0; i < rows; i++)
+            for (Index j = 0; j < done_columns; j += LANES<T>)
+                put<Accumulate>(at<T>(to(i, 0)) + j, load(at<T>(from(i, 0)) + j));
+    } else if (target.column_step == SIZE && source.row_step == SIZE) {
+        done_rows = rows / 4 * 4, done_columns = columns / 4 * 4;
+        for (Index i = 0; i < done_rows; i += 4)
+            for (Index j = 0; j < done_columns; j += 4)
+                transpose_block<T, Accumulate>(from(i, j), source.column_step, to(i, j), target.row_step);
+    }
+    for (Index j = done_columns; j < columns; j++)
+        for (Index i = 0; i < done_rows; i++) put<Accumulate>(at<T>(to(i, j)), *at<T>(from(i, j)));
+    for (Index i = done_rows; i < rows; i++)
+        for (Index j = 0; j < columns; j++) put<Accumulate>(at<T>(to(i, j)), *at<T>(from(i, j)));
+}
+
+template <class T>
+void copy(const Matrix* source, const Matrix* target, Index rows, Index columns, bool accumulate) {
+    const auto run = accumulate ? copy_rows<T, true> : copy_rows<T, false>;
+    const auto transposed = [](const Matrix* m) { return Matrix{m->data, m->column_step, m->row_step}; };
+    if (target->column_step == sizeof(T))
+        run(*source, *target, rows, columns);
+    else
+        run(transposed(source), transposed(target), columns, rows);
+}
+
+template <class T>
+void pick(const Matrix* source, const Matrix* target, Index rows, const int* picks, Index columns) {
+    constexpr int L = LANES<T>;
+    const Matrix from = *source, to = *target;
+    for (Index j = 0; j < columns; j += L, picks += L) {  // picks ascend within a vector
+        const int first = picks[0], span = picks[L - 1] - first + 1;
+        decltype(Vector<T>{} < 0) lanes;
+        for (int lane = 0; lane < L; lane++) lanes[lane] = picks[lane] - first;
+        for (Index i = 0; i < rows; i++) {
+            const T* window = at<T>(from.data, i * from.row_step) + first;
+            Vector<T> picked;
+            if (VECTOR_BYTES > 16 && span <= L) {  // one load and one shuffle
+                const Vector<T> whole = load_first(window, span);
+#if defined(__clang__)
+                UNROLL for (int lane = 0; lane < L; lane++) picked[lane] = whole[lanes[lane]];
+#else
+                picked = __builtin_shuffle(whole, lanes);
+#endif
+            } else {
+                UNROLL for (int lane = 0; lane < L; lane++) picked[lane] = window[picks[lane] - first];
+            }
+            store(at<T>(to.data, i * to.row_step) + j, picked);
+        }
+    }
+}
+
+template <class T>
+constexpr Kernels KERNELS = {
+    LANES<T>, PANEL_VECTORS * LANES<T>, multiply<T, false>, multiply<T, true>, dot<T>, copy<T>, pick<T>,
+};
+
+}  // namespace
+
+const Kernels float_kernels = KERNELS<float>, double_kernels = KERNELS<double>;
+
+}  // namespace ISA

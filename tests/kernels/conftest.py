@@ -1,0 +1,19 @@
+import pytest
+
+from microdl._kernels.cpu import runtime
+
+
+@pytest.fixture(params=runtime.INSTRUCTION_SETS)
+def isa(request):
+    """Runs a test once for each vector width that this CPU has."""
+    before = runtime.get_isa()
+    runtime.set_isa(request.param)
+    yield request.param
+    runtime.set_isa(before)
+
+
+@pytest.fixture(autouse=True)
+def restore_threads():
+    before = runtime.get_num_threads()
+    yield
+    runtime.set_num_threads(before)
