@@ -135,7 +135,8 @@ cpdef cnp.ndarray empty(shape, dtype, bint channels_last=False):
     Py_INCREF(descriptor)  # NumPy steals this reference
     if block is None:
         return PyArray_NewFromDescr(np.ndarray, descriptor, rank, sizes, strides, NULL, 0, NULL)
-    array = PyArray_NewFromDescr(np.ndarray, descriptor, rank, sizes, strides, block.data, cnp.NPY_ARRAY_WRITEABLE, NULL)
+    cdef int flags = cnp.NPY_ARRAY_WRITEABLE
+    array = PyArray_NewFromDescr(np.ndarray, descriptor, rank, sizes, strides, block.data, flags, NULL)
     cnp.set_array_base(array, block)
     return array
 

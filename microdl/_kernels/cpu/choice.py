@@ -1,0 +1,112 @@
+"""Which algorithm a convolution gets. A cost model of the shape decides, never a timing, so that runs repeat.
+
+Costs are in the time of one vector multiply-add.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from microdl._kernels.cpu.correlation import Axis, Correlation
+from microdl._kernels.cpu.tiling import ERROR_GAIN, Tiling, tilings
+
+SWEEP = 3.0  # to make or use one vector of points in a transform along one axis
+MOVE = 3.0  # to load a vector and store it elsewhere
+PACK = 4.0  # to transpose one vector of a filter
+STRIP = 400.0  # to set up the transforms of a row of tiles
+LAUNCH = 20_000.0  # Winograd's extra set-up; it also keeps toy examples exact
+MAX_ERROR = 1e-5  # the estimated relative error allowed to a tiling: half of what is promised
+MAX_FILTER_BYTES = 1 << 28  # of transformed filters
+
+
+class Choice(NamedTuple):
+    """An algorithm for a correlation. Winograd's takes the phases one by one, each with a tiling of every axis."""
+
+    cost: float
+    name: str
+    correlation: Correlation
+    phases: tuple[tuple[Correlation, tuple[Tiling, ...]], ...] = ()
+
+
+def direct_choices(correlation: Correlation, lanes: int, for_weight: bool) -> Iterator[Choice]:
+    """The micro-kernels that can run the direct algorithm."""
+    batch, axes, groups, inputs, outputs, _ = correlation
+    sources = batch * math.prod(axis.source_size for axis in axes)
+    pixels = batch * math.prod(sum(phase.positions for phase in axis.phases) for axis in axes)
+    pairs = batch * math.prod(sum(phase.positions * phase.taps for phase in axis.phases) for axis in axes)
+    gather = MOVE * sources * groups * inputs / lanes
+
+    def cost(vectors: int, slowdown: float) -> float:
+        return vectors * (pairs * inputs * slowdown + MOVE * pixels + PACK * correlation.taps * inputs)
+
+    vectors = math.ceil(outputs / lanes)
+    yield Choice(gather + groups * cost(vectors, 1.2 if vectors == 1 else 1), "direct", correlation)
+    if groups > 1:
+        vectors = math.ceil(groups * outputs / lanes)
+        yield Choice(cost(vectors, 1.3) + 2 * MOVE * sources * inputs * vectors, "direct-lanewise", correlation)
+    if outputs < lanes <= inputs and not for_weight:
+        work = groups * outputs * (1.2 * pairs * (math.ceil(inputs / lanes) + 1) + 6 * pixels)
+        yield Choice(gather + work, "direct-dot", correlation)
+
+
+def winograd_choices(correlation: Correlation, lanes: int, for_weight: bool) -> Iterator[Choice]:
+    """Winograd's algorithm with the cheapest tiles that are accurate enough, if it applies at all."""
+    if all(phase.taps == 1 for axis in correlation.axes for phase in axis.phases):
+        return
+    if math.prod(len(axis.phases) for axis in correlation.axes) > 8 or correlation.groups > correlation.inputs * 8:
+        return
+    total, phases = 0.0, []
+    for axes in itertools.product(*map(_phases, correlation.axes)):
+        phase = correlation._replace(axes=axes)
+        options = itertools.product(*map(_shortlist, axes))
+        cost, best = min((_winograd_cost(phase, option, lanes, for_weight), option) for option in options)
+        total += cost
+        phases.append((phase, best))
+    if total < math.inf:
+        tiles = ", ".join(dict.fromkeys(_name(best) for _, best in phases))
+        yield Choice(total, f"winograd {tiles}", correlation, tuple(phases))
+
+
+def _phases(axis: Axis) -> list[Axis]:
+    return [axis._replace(phases=(phase,)) for phase in axis.phases]
+
+
+def _shortlist(axis: Axis) -> list[Tiling]:
+    """The tilings that take fewer products than every smaller one."""
+    kept: list[Tiling] = []
+    for tiling in sorted(tilings(axis), key=lambda tiling: tiling.points):
+        if all(tiling.tiles * tiling.products < other.tiles * other.products for other in kept):
+            kept.append(tiling)
+    return kept
+
+
+def _name(option: tuple[Tiling, ...]) -> str:
+    used = [*itertools.dropwhile(lambda tiling: tiling.points == 1, option[:2]), option[2]]
+    return f"F({'x'.join(str(tiling.outputs) for tiling in used)}, {'x'.join(str(tiling.taps) for tiling in used)})"
+
+
+def _winograd_cost(phase: Correlation, option: tuple[Tiling, ...], lanes: int, for_weight: bool) -> float:
+    depth, height, width = option
+    parts = len(depth.parts) * len(height.parts) * len(width.parts)
+    points = depth.points * height.points * width.points
+    terms = 400 if for_weight else parts * phase.inputs  # rounding errors grow with the root of a sum's length
+    error = 2.5e-8 * math.sqrt(10 + terms / 2) * math.prod(ERROR_GAIN[tiling.points] for tiling in option)
+    vectors = phase.groups * math.ceil(phase.outputs / lanes)
+    filter_bytes = points * parts * phase.inputs * vectors * lanes * 4
+    if error > MAX_ERROR or filter_bytes > MAX_FILTER_BYTES:
+        return math.inf
+
+    def sweeps(rows: int, columns: int) -> float:
+        """The cost of transforming one vector of a tile that brings this many new rows and columns."""
+        along_depth = depth.points * rows * columns if depth.points > 1 else 0
+        return SWEEP * (along_depth + depth.points * height.points * columns + points)
+
+    products = depth.products * height.products * width.products * phase.inputs
+    source = parts * math.ceil(phase.groups * phase.inputs / lanes) * sweeps(height.points, width.outputs)
+    target = vectors * (products * (1.2 if phase.outputs <= lanes else 1) + sweeps(height.outputs, width.outputs))
+    stores = MOVE * vectors * points * (parts * phase.inputs / 40 if for_weight else 1)
+    strips = STRIP * (parts + vectors / 2) / min(width.tiles_per_grid, 4)
+    filters = vectors * phase.inputs * (PACK * phase.taps + 1.5 * parts * sweeps(height.taps, width.taps))
+    tiles = phase.batch * depth.tiles * height.tiles * width.tiles
+    return LAUNCH + filters + tiles * (source + target + stores + strips)

@@ -1,0 +1,130 @@
+"""The three passes of convolution, on float32 and float64 arrays in PyTorch's logical order with any strides."""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from microdl._kernels.cpu import runtime
+from microdl._kernels.cpu.choice import Choice, direct_choices, winograd_choices
+from microdl._kernels.cpu.correlation import correlate
+from microdl._kernels.cpu.direct import Direct
+from microdl._kernels.cpu.plan import Plan
+from microdl._kernels.cpu.pool import empty
+from microdl._kernels.cpu.product import vector_shape
+from microdl._kernels.cpu.winograd import Winograd
+from microdl._kernels.geometry import ConvGeometry
+
+PASSES = ("forward", "input_grad", "weight_grad")
+_TYPES = (np.dtype(np.float32), np.dtype(np.float64))
+
+force_direct = False  # set through microdl.backends.cpu
+
+
+class Recipe(NamedTuple):
+    """The plans that make one pass, to be run one after another."""
+
+    name: str
+    plans: tuple[Plan, ...] = ()
+    covers_target: bool = False
+    is_backward: bool = False
+
+
+def conv(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, geometry: ConvGeometry) -> Any:
+    """(batch, channels, *space) -> (batch, filters, *space), channels-last."""
+    return _correlate("forward", x, weight, bias, geometry, geometry.input_shape, geometry.output_shape)
+
+
+def conv_input_grad(grad: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, geometry: ConvGeometry) -> Any:
+    """(batch, filters, *space) -> (batch, channels, *space), channels-last. The bias serves transposed convolution."""
+    return _correlate("input_grad", grad, weight, bias, geometry, geometry.output_shape, geometry.input_shape)
+
+
+def conv_weight_grad(x: np.ndarray, grad: np.ndarray, geometry: ConvGeometry) -> Any:
+    """(batch, channels, *space) and (batch, filters, *space) -> (filters, channels / groups, *kernel)."""
+    if x.dtype not in _TYPES:
+        return NotImplemented
+    x, grad = _dense(x, geometry.input_shape, x.dtype, True), _dense(grad, geometry.output_shape, x.dtype, True)
+    weight = empty(geometry.weight_shape, x.dtype)
+    for direct in (force_direct, True):  # a non-finite value spoils whole Winograd tiles, so then start again
+        recipe = _find_recipe(geometry, x.itemsize, "weight_grad", direct)
+        source, target = (grad, x) if recipe.is_backward else (x, grad)
+        if not recipe.plans:
+            weight.fill(0)
+        if all(plan.differentiate(source, target, weight, index > 0) for index, plan in enumerate(recipe.plans)):
+            break
+    return weight
+
+
+def conv_algorithm(geometry: ConvGeometry, dtype: Any, pass_name: str) -> str:
+    """The name of the algorithm for one of `PASSES`. The 16-bit types are computed in float32."""
+    if pass_name not in PASSES:
+        raise ValueError(f"a convolution's pass is one of {', '.join(PASSES)}, got {pass_name!r}")
+    return _find_recipe(geometry, max(np.dtype(dtype).itemsize, 4), pass_name, force_direct).name
+
+
+def _correlate(
+    pass_name: str,
+    source: np.ndarray,
+    weight: np.ndarray,
+    bias: np.ndarray | None,
+    geometry: ConvGeometry,
+    source_shape: tuple[int, ...],
+    target_shape: tuple[int, ...],
+) -> Any:
+    dtype = source.dtype
+    if dtype not in _TYPES:
+        return NotImplemented
+    source, weight = _dense(source, source_shape, dtype, True), _dense(weight, geometry.weight_shape, dtype)
+    bias = None if bias is None else _dense(bias, target_shape[1:2], dtype)
+    target = empty(target_shape, dtype, True)
+    for direct in (force_direct, True):
+        recipe = _find_recipe(geometry, dtype.itemsize, pass_name, direct)
+        if not recipe.covers_target:
+            np.moveaxis(target, 1, -1)[...] = 0 if bias is None else bias
+        if all(plan.correlate(source, weight, bias, target) for plan in recipe.plans):
+            break
+    return target
+
+
+def _dense(array: np.ndarray, shape: tuple[int, ...], dtype: np.dtype[Any], channels_last: bool = False) -> np.ndarray:
+    """The array or a copy of it, as native code expects it: aligned, without gaps and in the given memory order."""
+    if array.shape != shape or array.dtype != dtype:
+        raise ValueError(f"convolution expected {dtype} of shape {shape}, got {array.dtype} of shape {array.shape}")
+    flags = (array.transpose(0, *range(2, len(shape)), 1) if channels_last else array).flags
+    if flags.c_contiguous and flags.aligned:
+        return array
+    copy = empty(shape, dtype, channels_last)
+    np.copyto(copy, array)
+    return copy
+
+
+def _find_recipe(geometry: ConvGeometry, item: int, pass_name: str, direct: bool) -> Recipe:
+    return _best_recipe(geometry, item, pass_name, direct, runtime.get_num_threads(), runtime.get_isa())
+
+
+@lru_cache(maxsize=1024)  # a plan holds a few kilobytes of tables and no data
+def _best_recipe(geometry: ConvGeometry, item: int, pass_name: str, direct: bool, *machine: object) -> Recipe:
+    options = choices(geometry, item, pass_name, direct)
+    return build(min(options, key=lambda choice: choice.cost), item, pass_name) if options else Recipe("direct")
+
+
+def choices(geometry: ConvGeometry, item: int, pass_name: str, direct: bool = False) -> list[Choice]:
+    """The ways to make a pass on elements of `item` bytes. There are none if no tap meets any data."""
+    for_weight, lanes = pass_name == "weight_grad", vector_shape(item)[0]
+    found: list[Choice] = []
+    for backward in (False, True) if for_weight else (pass_name == "input_grad",):
+        correlation = correlate(geometry, backward)
+        if correlation.batch and all(axis.phases for axis in correlation.axes):
+            found += direct_choices(correlation, lanes, for_weight)
+            if item == 4 and not direct:
+                found += winograd_choices(correlation, lanes, for_weight)
+    return found
+
+
+def build(choice: Choice, item: int, pass_name: str) -> Recipe:
+    """Makes the plans for a choice."""
+    for_weight, threads = pass_name == "weight_grad", runtime.threads_for(choice.cost)
+    plans: list[Plan] = [Winograd(phase, tilings, threads, for_weight) for phase, tilings in choice.phases]
+    plans = plans or [Direct(choice.correlation, item, threads, choice.name, for_weight)]
+    return Recipe(choice.name, tuple(plans), choice.correlation.covers_target, choice.correlation.is_backward)

@@ -1,0 +1,5 @@
+from microdl._kernels.cpu.correlation import Correlation
+from microdl._kernels.cpu.plan import Plan
+
+class Direct(Plan):
+    def __init__(self, correlation: Correlation, item: int, threads: int, name: str, for_weight: bool) -> None: ...

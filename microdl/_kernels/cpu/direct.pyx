@@ -1,0 +1,300 @@
+"""The direct algorithm: each block of pixels is a matrix product over a small padded copy of the source, its slab.
+
+The same loops drive three micro-kernels:
+
+- "direct" spreads a vector over the target channels of one group.
+- "direct-lanewise" spreads it over several small groups. Lane k of the slab holds the inputs of target channel k.
+- "direct-dot" spreads it over the source channels, for when there are too few target channels to fill it.
+"""
+
+cimport cython
+cimport numpy as cnp
+from libc.string cimport memcpy, memset
+
+from microdl._kernels.cpu.plan cimport (
+    PACK, UNPACK, UNPACK_AND_ADD, Loop, Operands, Packing, Panel, Plan, set_runs, spread, tabulate
+)
+from microdl._kernels.cpu.product cimport Index, Matrix, Offsets, Product
+from microdl._kernels.cpu.runtime cimport ceil_div, round_up
+
+import numpy as np
+
+cnp.import_array()
+
+import os
+cdef Index SLAB_BYTES = int(os.environ.get("T_SLAB", 160)) << 10  # leaves room in the second-level cache for filters and results
+cdef Index MOST_PIXELS = int(os.environ.get("T_PIX", 256))  # in a block
+cdef Index LEAST_PIXELS = 48  # with fewer, reading the filters costs more than using them
+
+
+cdef struct Phase:  # as in correlation.py, but `place` is where the first tap reads in the slab
+    Index origin, positions, tap, taps, place
+
+
+cdef struct Axis:  # the batch is axis 0, with one tap
+    Index source_size, source_stride, target_stride, tap_step
+    Index box, boxes  # the positions in a block, and the blocks along this axis
+    Index position_step, place_step  # in slab cells, from position to position and from tap to tap
+    Index cells, adjacent  # how many cells the slab has, and how many in a row are neighbours in the source
+    Index* shifts  # the source position of each cell, for the first block
+    Index phase_count
+    Phase* phases
+
+
+cdef struct Piece:  # one phase of one block
+    Loop[4] pixels  # steps in the slab and the target
+    Loop[4] terms  # (depth, height, width, channel) of the filters, with steps in the slab and the packed filters
+    Index slab, target, filters  # where those loops start
+
+
+def lay_out(axis, box):
+    """The cells of a slab that serves `box` positions: (their shifts, position_step, place_step, each phase's place).
+
+    It is a stretch of the source unless that would be mostly gaps, in which case each position gets its own taps.
+    """
+    low = min([phase.shift for phase in axis.phases])
+    high = max([phase.shift + (phase.taps - 1) * axis.shift_step for phase in axis.phases])
+    stretch = range(low, high + (box - 1) * axis.source_stride + 1)
+    if len(stretch) <= box * sum([phase.taps for phase in axis.phases]):
+        return stretch, axis.source_stride, axis.shift_step, [phase.shift - low for phase in axis.phases]
+    shifts, places = [], []
+    for phase in axis.phases:
+        places.append(len(shifts))
+        shifts += range(phase.shift, phase.shift + phase.taps * axis.shift_step, axis.shift_step)
+    return np.add.outer(np.arange(box) * axis.source_stride, shifts).ravel(), len(shifts), 1, places
+
+
+@cython.final
+cdef class Direct(Plan):
+    cdef Axis[4] axes
+    cdef Index[4] slab_steps
+    cdef Index phases, pixels
+    cdef Index lane_bytes  # lanewise: the slab has this many bytes for each input of a group
+    cdef bint lanewise, dot, in_place
+    cdef int* picks  # lanewise: the first source channel of each target channel
+    cdef Packing packing
+    cdef Index rows_at, runs_at, upstream_at  # in scratch, after the slab
+    cdef list tables  # owns the arrays that the pointers above lead into
+
+    def __init__(self, correlation, Index item, int threads, str name, bint for_weight):
+        self.lanewise, self.dot, self.tables = name == "direct-lanewise", name == "direct-dot", []
+        Plan.__init__(self, correlation, item, threads, self.lanewise)
+        cdef Index pitch = self.source_steps[3]
+        if self.lanewise:
+            lanes = np.arange(round_up(self.span, self.kernels.lanes)).clip(0, self.span - 1)
+            self.picks = <int*>self.keep(lanes // self.outputs * self.inputs, np.intc)
+            self.lane_bytes = len(lanes) * item
+            pitch = self.inputs * self.lane_bytes
+        axes = (correlation.batch_axis, *correlation.axes)
+        self.in_place = not (self.lanewise or for_weight or any([axis.meets_padding for axis in axes]))
+        self.lay_out_slab(axes, self.choose_box(axes, spread(pitch), for_weight), spread(pitch))
+
+        cdef Index terms = self.taps * self.inputs
+        if self.dot:
+            self.packing = Packing(NULL, self.inputs * item, item, terms * item)
+        else:
+            self.packing = Packing(NULL, self.inputs * self.width * item, self.width * item, item)
+        self.filter_bytes = round_up(terms * self.width * item, 64)
+        self.rows_at = 0 if self.in_place else round_up(self.axes[0].cells * self.slab_steps[0], 64)
+        self.runs_at = self.rows_at + round_up((terms if for_weight else self.pixels) * sizeof(Offsets), 64)
+        self.upstream_at = self.runs_at + round_up((self.pixels if for_weight else self.taps) * sizeof(Offsets), 64)
+        self.scratch_bytes = self.upstream_at + for_weight * self.pixels * self.width * item
+
+    cdef char* keep(self, values, dtype) except NULL:
+        cdef cnp.ndarray table = np.array(values, dtype)
+        self.tables.append(table)
+        return table.data
+
+    cdef list choose_box(self, axes, Index pitch, bint for_weight):
+        """The positions of a block along each axis."""
+        sizes = [axis.positions for axis in axes]
+        cdef Index i, cells, pixels = sizes[0] * sizes[1] * sizes[2] * sizes[3], wanted = MOST_PIXELS
+        if pixels <= 2 * MOST_PIXELS and self.panels >= 4 * self.threads:
+            return sizes  # the threads can share out the panels, whose filters then never leave the cache
+        if self.threads > 1:
+            wanted = max(LEAST_PIXELS, min(wanted, pixels // (4 * self.threads)))
+        box = [min(size, wanted) for size in sizes]
+        while True:
+            pixels = cells = 1
+            for i in range(4):
+                box[i] = ceil_div(sizes[i], ceil_div(sizes[i], box[i]))  # even shares
+                pixels *= box[i]
+                cells *= len(lay_out(axes[i], box[i])[0])
+            if pixels <= LEAST_PIXELS or pixels <= wanted and cells * pitch <= SLAB_BYTES:
+                return box
+            # Whole images cost no halo, and long rows stream best.
+            i = 0 if box[0] > 1 else 3 if box[3] > 8 * max(box[1], box[2]) else 1 if box[1] >= box[2] else 2
+            i = i if box[i] > 1 else 3
+            box[i] = box[i] * 3 // 4
+
+    cdef int lay_out_slab(self, axes, list box, Index pitch) except -1:
+        cdef Axis* own
+        cdef int i
+        self.blocks = self.phases = self.pixels = 1
+        for i in reversed(range(4)):
+            axis, own = axes[i], &self.axes[i]
+            shifts, own.position_step, own.place_step, places = lay_out(axis, box[i])
+            own.cells, own.adjacent = len(shifts), len(shifts) if isinstance(shifts, range) else 1
+            own.shifts = <Index*>self.keep(shifts, np.intp)
+            self.slab_steps[i], pitch = pitch, pitch * own.cells
+            if self.in_place:
+                self.slab_steps[i], places = self.source_steps[i], [phase.shift for phase in axis.phases]
+                own.position_step, own.place_step = axis.source_stride, axis.shift_step
+            own.phases = <Phase*>self.keep([(*phase[:4], place) for phase, place in zip(axis.phases, places)], np.intp)
+            own.source_size, own.source_stride = axis.source_size, axis.source_stride
+            own.target_stride, own.tap_step, own.phase_count = axis.target_stride, axis.tap_step, len(places)
+            own.box, own.boxes = box[i], ceil_div(axis.positions, box[i])
+            self.blocks *= own.boxes
+            self.phases *= own.phase_count
+            self.pixels *= own.box
+        return 0
+
+    cdef void locate(self, Index block, Index* corner) noexcept nogil:
+        cdef int i
+        for i in reversed(range(4)):
+            corner[i] = block % self.axes[i].boxes * self.axes[i].box
+            block //= self.axes[i].boxes
+
+    cdef void load(self, const Operands* operands, Index block, char* scratch) noexcept nogil:
+        cdef Index[4] corner
+        if not self.in_place:
+            self.locate(block, corner)
+            self.gather(0, corner, operands.source, scratch)
+
+    cdef void gather(self, int level, const Index* corner, char* source, char* slab) noexcept nogil:
+        """Fills the slab along one axis and those inside it."""
+        cdef const Axis* axis = &self.axes[level]
+        cdef Index step = self.slab_steps[level], count = axis.adjacent, cell = 0, start, first, last, i
+        while cell < axis.cells:
+            start = corner[level] * axis.source_stride + axis.shifts[cell]
+            first, last = min(max(-start, 0), count), min(max(axis.source_size - start, 0), count)
+            if first > 0:
+                memset(slab, 0, first * step)
+            if level < 3:
+                for i in range(first, last):
+                    self.gather(level + 1, corner, source + (start + i) * self.source_steps[level], slab + i * step)
+            elif first < last:
+                self.copy_pixels(source + (start + first) * self.source_steps[3], slab + first * step, last - first)
+            if last < count:
+                memset(slab + last * step, 0, (count - last) * step)
+            cell, slab = cell + count, slab + count * step
+
+    cdef void copy_pixels(self, char* source, char* slab, Index count) noexcept nogil:
+        cdef Matrix plain = Matrix(source, self.source_steps[3], self.item)
+        cdef Matrix padded = Matrix(slab, self.slab_steps[3], self.item)
+        cdef Index _channel
+        if self.lanewise and self.inputs * self.outputs > 1:
+            for _channel in range(self.inputs):
+                self.kernels.pick(&plain, &padded, count, self.picks, self.span)
+                plain.data += self.item
+                padded.data += self.lane_bytes
+        elif plain.row_step == padded.row_step:
+            memcpy(slab, source, count * plain.row_step)
+        else:
+            self.kernels.copy(&plain, &padded, count, self.groups * self.inputs, False)
+
+    cdef bint find_piece(self, Piece* piece, const Index* corner, Index index, Panel panel) noexcept nogil:
+        """Describes a phase of the block at `corner`, and returns whether it has any pixels."""
+        cdef const Axis* axis
+        cdef Phase phase
+        cdef int i
+        piece.slab = (panel.first if self.lanewise else panel.first // self.outputs * self.inputs) * self.item
+        piece.target, piece.filters = panel.first * self.item, 0
+        piece.terms[3] = Loop(self.inputs, self.lane_bytes if self.lanewise else self.item, self.packing.channel)
+        for i in reversed(range(4)):
+            axis = &self.axes[i]
+            phase = axis.phases[index % axis.phase_count]
+            index //= axis.phase_count
+            if corner[i] >= phase.positions:
+                return False
+            piece.pixels[i] = Loop(
+                min(axis.box, phase.positions - corner[i]),
+                axis.position_step * self.slab_steps[i],
+                axis.target_stride * self.target_steps[i],
+            )
+            piece.slab += phase.place * self.slab_steps[i] + (corner[i] * piece.pixels[i].a if self.in_place else 0)
+            piece.target += phase.origin * self.target_steps[i] + corner[i] * piece.pixels[i].other
+            piece.filters += phase.tap * self.tap_steps[i] * self.packing.tap
+            if i > 0:
+                piece.terms[i - 1] = Loop(
+                    phase.taps, axis.place_step * self.slab_steps[i], axis.tap_step * self.tap_steps[i] * self.packing.tap
+                )
+        return True
+
+    cdef void pack(self, const Operands* operands, Panel panel, char* filters, char* scratch) noexcept nogil:
+        cdef Packing packed = self.packing
+        packed.data = filters
+        self.move_filters(operands.weight, panel, 0, self.inputs, packed, PACK)
+
+    cdef bint multiply(
+        self, const Operands* operands, Index block, Panel panel, char* filters, char* scratch
+    ) noexcept nogil:
+        # (pixels, terms) x (terms, panel)
+        cdef Index[4] corner
+        cdef Index phase
+        cdef Piece piece
+        cdef Product p
+        self.locate(block, corner)
+        p.columns, p.accumulate = panel.count, False
+        p.bias = operands.bias + panel.first * self.item if operands.bias else NULL
+        for phase in range(self.phases):
+            if self.find_piece(&piece, corner, phase, panel):
+                p.a = (operands.source if self.in_place else scratch) + piece.slab
+                p.b, p.c = filters + piece.filters, operands.target + piece.target
+                p.rows = <Offsets*>(scratch + self.rows_at)
+                p.row_count = tabulate(piece.pixels, <Offsets*>p.rows)
+                set_runs(&p, piece.terms, <Offsets*>(scratch + self.runs_at))
+                self.run(&p)
+        return True
+
+    cdef void accumulate(
+        self, const Operands* operands, Index block, Panel panel, char* sums, bint first, char* scratch
+    ) noexcept nogil:
+        # (terms, pixels) x (pixels, panel)
+        cdef Index[4] corner
+        cdef Index phase
+        cdef Piece piece
+        cdef Product p
+        self.locate(block, corner)
+        if first:
+            memset(sums, 0, self.filter_bytes)
+        p.columns, p.accumulate = round_up(panel.count, self.kernels.lanes), True
+        p.bias = NULL
+        for phase in range(self.phases):
+            if self.find_piece(&piece, corner, phase, panel):
+                p.a, p.b, p.c = scratch + piece.slab, scratch + self.upstream_at, sums + piece.filters
+                self.copy_upstream(piece.pixels, operands.target + piece.target, panel, scratch)
+                p.rows = <Offsets*>(scratch + self.rows_at)
+                p.row_count = tabulate(piece.terms, <Offsets*>p.rows)
+                set_runs(&p, piece.pixels, <Offsets*>(scratch + self.runs_at))
+                self.run(&p)
+
+    cdef void copy_upstream(self, Loop* pixels, char* target, Panel panel, char* scratch) noexcept nogil:
+        """Packs a panel of the target's pixels into scratch, and points their loops at the copy."""
+        cdef Offsets* starts = <Offsets*>(scratch + self.runs_at)
+        cdef Matrix plain = Matrix(NULL, pixels[3].other, self.item)
+        cdef Matrix packed = Matrix(scratch + self.upstream_at, self.width * self.item, self.item)
+        cdef Index i, length = pixels[3].count, step = packed.row_step
+        pixels[3].count = 1
+        for i in range(tabulate(pixels, starts)):
+            plain.data = target + starts[i].other
+            self.kernels.copy(&plain, &packed, length, panel.count, False)
+            packed.data += length * step
+        pixels[3].count = length
+        for i in reversed(range(4)):
+            pixels[i].other, step = step, step * pixels[i].count
+
+    cdef void run(self, Product* product) noexcept nogil:
+        if self.dot:
+            product.b_step = self.packing.column
+            self.kernels.dot(product)
+        elif self.lanewise:
+            self.kernels.lanewise(product)
+        else:
+            self.kernels.multiply(product)
+
+    cdef bint unpack(self, const Operands* operands, Panel panel, char* sums, bint add, char* scratch) noexcept nogil:
+        cdef Packing packed = self.packing
+        packed.data = sums
+        self.move_filters(operands.weight, panel, 0, self.inputs, packed, UNPACK_AND_ADD if add else UNPACK)
+        return True

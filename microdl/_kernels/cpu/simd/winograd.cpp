@@ -1,0 +1,170 @@
+// A correlation y[i] = sum g[k] d[i + k] is the transpose of a product of polynomials, and a product is known from
+// its values at n points. So y = E' ((E g) * (L d)), where E evaluates a polynomial at the points and the rows of L
+// are Lagrange's polynomials for them. Both matrices are worked out by the compiler from the table below.
+#include "winograd.h"
+
+#include "vector.h"
+
+namespace ISA {
+namespace {
+
+using Floats = Vector<float>;
+constexpr int L = LANES<float>;
+
+// With n points, these come first, each as +p and -p; then zero, if n is even; then infinity. They are the
+// multiples of 1/8 that amplify rounding errors least: for F(4x4, 3x3), half as much as the usual 1 and 2.
+constexpr double POINTS[MAX_POINTS + 1][3] = {
+    {}, {}, {}, {1}, {1}, {0.375, 1.25}, {0.625, 1.5}, {0.375, 0.875, 1.75}, {0.5, 1, 2},
+};
+
+constexpr int paired(int n) { return (n - 1) / 2 * 2; }
+constexpr double point(int n, int i) { return i >= paired(n) ? 0 : POINTS[n][i / 2] * (i % 2 ? -1 : 1); }
+
+// Points by values. In each pair of rows the second is the first with its odd columns negated.
+struct Table {
+    float at[MAX_POINTS][MAX_POINTS];
+};
+
+constexpr Table evaluation(int n, int k) {
+    Table table{};
+    for (int i = 0; i < n - 1; i++) {
+        double power = 1;
+        for (int j = 0; j < k; j++, power *= point(n, i)) table.at[i][j] = power;
+    }
+    table.at[n - 1][k - 1] = 1;  // a polynomial's value at infinity is its leading coefficient
+    return table;
+}
+
+constexpr Table lagrange(int n) {
+    Table table{};
+    for (int i = 0; i < n; i++) {
+        double polynomial[MAX_POINTS] = {1};
+        for (int root = 0; root < n - 1; root++) {
+            if (root == i) continue;
+            const double scale = i < n - 1 ? point(n, i) - point(n, root) : 1;
+            for (int j = n - 1; j >= 0; j--)
+                polynomial[j] = ((j ? polynomial[j - 1] : 0) - point(n, root) * polynomial[j]) / scale;
+        }
+        for (int j = 0; j < n; j++) table.at[i][j] = polynomial[j] * polynomial[j] < 1e-20 ? 0 : polynomial[j];
+    }
+    return table;
+}
+
+// K == N stands for Lagrange's matrix, as no evaluation is square (but for the identity).
+template <int N, int K>
+constexpr Table TABLE = K == N ? lagrange(N) : evaluation(N, K);
+
+// A weighted sum whose weights are known when it is compiled, so that zeros and ones cost nothing.
+struct Sum {
+    Floats value{};
+    bool empty = true;
+    INLINE void add(float weight, Floats term) {
+        if (weight != 0) value = empty ? weight * term : value + weight * term, empty = false;
+    }
+};
+
+INLINE float* element(char* line, Index offset) { return (float*)(line + offset); }
+
+// Calls `transform(values, points, channel, lanes, whole)` for each vector of each line.
+template <int K, class Transform>
+INLINE void for_each_vector(const Sweep& s, Transform transform) {
+    const auto lines = [&](bool whole, Index start, Index stop, int lanes) __attribute__((always_inline)) {
+        for (Index i = 0; i < s.outer; i++) {
+            char* values = s.values.data + i * s.values.outer_step;
+            char* points = s.points.data + i * s.points.outer_step;
+            for (Index j = 0; j < s.inner; j++, values += s.values.inner_step, points += s.points.inner_step)
+                for (Index channel = start; channel < stop; channel += L)
+                    transform(values + channel * 4, points + channel * 4, channel, lanes, whole);
+        }
+    };
+    const Index full = s.channels / L * L;
+    if (s.first <= 0 && s.last >= K)
+        lines(true, 0, full, L);
+    else
+        lines(false, 0, full, L);
+    if (full < s.channels) lines(false, full, s.channels, s.channels - full);
+}
+
+INLINE unsigned existing(const Sweep& s) {
+    return s.first < s.last ? (1u << min<Index>(s.last, MAX_POINTS)) - (1u << s.first) : 0;
+}
+
+template <int N, int K>
+void expand(const Sweep* sweep) {
+    constexpr int PAIRED = paired(N);
+    const Sweep s = *sweep;
+    const unsigned exists = existing(s);
+    for_each_vector<K>(s, [&](char* values, char* points, Index, int lanes, bool whole) __attribute__((always_inline)) {
+        Floats x[K];
+        UNROLL for (int j = 0; j < K; j++) {
+            const float* value = element(values, j * s.values.step);
+            x[j] = !whole && !(exists >> j & 1) ? Floats{} : lanes == L ? load(value) : load_first(value, lanes);
+        }
+        UNROLL for (int i = 0; i < PAIRED; i += 2) {
+            Sum halves[2];
+            UNROLL for (int j = 0; j < K; j++) halves[j % 2].add(TABLE<N, K>.at[i][j], x[j]);
+            store(element(points, i * s.points.step), halves[0].value + halves[1].value);
+            store(element(points, (i + 1) * s.points.step), halves[0].value - halves[1].value);
+        }
+        UNROLL for (int i = PAIRED; i < N; i++) {
+            Sum sum;
+            UNROLL for (int j = 0; j < K; j++) sum.add(TABLE<N, K>.at[i][j], x[j]);
+            store(element(points, i * s.points.step), sum.value);
+        }
+    });
+}
+
+template <int N, int K>
+bool contract(const Sweep* sweep) {
+    constexpr int PAIRED = paired(N);
+    const Sweep s = *sweep;
+    const unsigned exists = existing(s);
+    Floats poison{};  // stays zero until something is infinite or NaN
+    for_each_vector<K>(s, [&](char* values, char* points, Index channel, int lanes, bool whole)
+                              __attribute__((always_inline)) {
+        Floats x[N], total{};
+        UNROLL for (int i = 0; i < N; i++) x[i] = load(element(points, i * s.points.step));
+        UNROLL for (int i = 0; i < PAIRED; i += 2) {
+            const Floats sum = x[i] + x[i + 1];
+            x[i + 1] = x[i] - x[i + 1], x[i] = sum;
+        }
+        UNROLL for (int j = 0; j < K; j++) {
+            if (!whole && !(exists >> j & 1)) continue;
+            Sum sum;
+            UNROLL for (int i = N - 1; i >= PAIRED; i--) sum.add(TABLE<N, K>.at[i][j], x[i]);
+            UNROLL for (int i = 0; i < PAIRED; i += 2) sum.add(TABLE<N, K>.at[i][j], x[i + j % 2]);
+            // The first and last values have all the points between them.
+            if (!whole || j == 0 || j == K - 1) total = whole && j == 0 ? sum.value : total + sum.value;
+            if (s.bias) sum.value += lanes == L ? load(s.bias + channel) : load_first(s.bias + channel, lanes);
+            float* value = element(values, j * s.values.step);
+            lanes == L ? store(value, sum.value) : store_first(value, sum.value, lanes);
+        }
+        if (lanes < L) total = load_first((const float*)&total, lanes);
+        poison += total - total;
+    });
+    return sum_lanes<float>(poison) == 0;
+}
+
+// F(1, 1), the identity, and every F(m, r) with m and r of at least 2.
+template <int N = MAX_POINTS, int K = N - 1>
+constexpr Transforms list_transforms() {
+    if constexpr (N < 3) {
+        Transforms table{};
+        table.interpolate[1] = table.evaluate[1][1] = expand<1, 1>, table.contract[1][1] = contract<1, 1>;
+        return table;
+    } else if constexpr (K < 2) {
+        Transforms table = list_transforms<N - 1>();
+        table.interpolate[N] = expand<N, N>;
+        return table;
+    } else {
+        Transforms table = list_transforms<N, K - 1>();
+        table.evaluate[N][K] = expand<N, K>, table.contract[N][K] = contract<N, K>;
+        return table;
+    }
+}
+
+}  // namespace
+
+constexpr Transforms transforms = list_transforms();
+
+}  // namespace ISA

@@ -1,0 +1,75 @@
+"""How one axis of one phase is cut up for Winograd's algorithm."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from microdl._kernels.cpu.correlation import Axis
+
+# By the number of points: about how much a transform multiplies rounding errors by.
+ERROR_GAIN = {1: 1.0, 3: 1.2, 4: 1.3, 5: 1.7, 6: 2.3, 7: 3.4, 8: 4.8}
+
+
+class Part(NamedTuple):
+    """Taps that, taken alone, are a filter with no stride or dilation on a regular subset of the source."""
+
+    tap: int
+    taps: int
+    shift: int
+
+
+class Tiling(NamedTuple):
+    """The transform F(outputs, taps) along an axis.
+
+    Dilation splits the positions into independent `grids`. Stride, or a kernel longer than `taps`, splits the filter
+    into `parts` whose results add up, as those of different channels do.
+    """
+
+    outputs: int
+    taps: int
+    grids: int
+    grid_step: int  # from position to position within a grid
+    tiles_per_grid: int
+    tap_step: int  # from tap to tap within a part
+    parts: tuple[Part, ...]  # the longest first
+    full_parts: int  # those with all their taps; the others are zero at the last point, and are left out there
+
+    @property
+    def products(self) -> int:
+        """The multiplications for a tile and a pair of channels."""
+        return (self.points - 1) * len(self.parts) + self.full_parts
+
+    @property
+    def points(self) -> int:
+        """The length of a transformed tile."""
+        return self.outputs + self.taps - 1
+
+    @property
+    def tiles(self) -> int:
+        """The tiles along the axis."""
+        return self.grids * self.tiles_per_grid
+
+
+def tilings(axis: Axis) -> Iterator[Tiling]:
+    """The ways to tile an axis that has a single phase."""
+    ((_, positions, tap, taps, shift),) = axis.phases
+    common = math.gcd(axis.source_stride, axis.shift_step)
+    period, grid_step = axis.source_stride // common, axis.shift_step // common
+    longest = math.ceil(taps / period)
+
+    def tiling(outputs: int, size: int, grid_step: int) -> Tiling:
+        parts = [
+            Part(tap + i * axis.tap_step, min(size, len(range(i, taps, period))), shift + i * axis.shift_step)
+            for first in range(min(period, taps))
+            for i in range(first, taps, period * size)
+        ]
+        parts.sort(key=lambda part: -part.taps)
+        grids, tiles = min(grid_step, positions), math.ceil(positions / grid_step / outputs)
+        full_parts = sum(part.taps == size for part in parts)
+        return Tiling(outputs, size, grids, grid_step, tiles, period * axis.tap_step, tuple(parts), full_parts)
+
+    yield tiling(1, 1, 1)
+    for size in [longest] if longest <= 5 else [3, 4, 5]:
+        for points in ERROR_GAIN:
+            if size > 1 and 2 <= points - size + 1 <= math.ceil(positions / grid_step):
+                yield tiling(points - size + 1, size, grid_step)
