@@ -1,1 +1,71 @@
-"""microdl: a small deep learning framework for convolutional networks."""
+"""microdl: a small deep learning framework for convolutional networks, with PyTorch's API."""
+
+import importlib as _importlib
+from math import e, inf, nan, pi
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import Any as _Any
+
+from microdl._creation import *
+from microdl._device import device
+from microdl._dtype import *
+from microdl._engine import (
+    enable_grad,
+    inference_mode,
+    is_grad_enabled,
+    is_tensor,
+    no_grad,
+    result_type,
+    set_grad_enabled,
+)
+from microdl._legacy import *
+from microdl._ops.activation import relu
+from microdl._ops.arithmetic import *
+from microdl._ops.compare import *
+from microdl._ops.copying import *
+from microdl._ops.einsum import *
+from microdl._ops.exchange import *
+from microdl._ops.gather import *
+from microdl._ops.join import *
+from microdl._ops.linalg import *
+from microdl._ops.matmul import *
+from microdl._ops.order import *
+from microdl._ops.reduce import *
+from microdl._ops.selection import *
+from microdl._ops.slicing import *
+from microdl._ops.subscript import index_put
+from microdl._ops.transcendental import *
+from microdl._ops.views import *
+from microdl._random import *
+from microdl._sampling import *
+from microdl._size import Size
+from microdl._sparse import *
+from microdl._tensor import Tensor
+
+if _TYPE_CHECKING:
+    from microdl import linalg
+
+__version__ = "0.1.0"
+
+half, float, double, short, int, long = float16, float32, float64, int16, int32, int64
+clip, concat, concatenate, moveaxis, swapaxes = clamp, cat, cat, movedim, transpose
+absolute, divide, multiply, negative, subtract = abs, div, mul, neg, sub
+numel, is_floating_point, is_complex, detach = Tensor.numel, Tensor.is_floating_point, Tensor.is_complex, Tensor.detach
+
+# Imported on first use, to keep `import microdl` quick: each name, and the module that it comes from.
+_LAZY_MODULES = ["linalg"]
+_LAZY_NAMES: dict[str, str] = {}
+
+__all__ = sorted([*(name for name in globals() if not name.startswith("_")), *_LAZY_MODULES, *_LAZY_NAMES])
+
+
+def __getattr__(name: str) -> _Any:
+    if name in _LAZY_MODULES:
+        return _importlib.import_module(f"microdl.{name}")
+    if name in _LAZY_NAMES:
+        globals()[name] = getattr(_importlib.import_module(f"microdl.{_LAZY_NAMES[name]}"), name)
+        return globals()[name]
+    raise AttributeError(f"module 'microdl' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 
 import numpy as np
@@ -40,6 +41,12 @@ class device:
 
 
 DeviceLike = device | str | int
+
+
+@functools.cache
+def device_of(backend: Backend) -> device:
+    """The device that a backend serves."""
+    return device(backend.name, backend.index)
 
 
 def backend_of(where: DeviceLike | None) -> Backend:

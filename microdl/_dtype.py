@@ -12,6 +12,11 @@ import numpy as np
 
 from microdl._errors import DTypeError
 
+__all__ = [
+    "bfloat16", "bool", "can_cast", "dtype", "finfo", "float16", "float32", "float64", "get_default_dtype", "iinfo",
+    "int8", "int16", "int32", "int64", "promote_types", "set_default_dtype", "uint8",
+]  # fmt: skip
+
 BOOLEAN, INTEGER, FLOATING = range(3)  # kinds; mixing two gives the higher
 DTYPES: dict[str, dtype] = {}
 

@@ -4,6 +4,7 @@ from microdl._engine.fused import Fused, Mutation, derived, fused, mutation
 from microdl._engine.graph import Node
 from microdl._engine.kinds import OPS, ViewOp, bilinear, general, linear, pointwise, result_type
 from microdl._engine.op import Op
+from microdl._engine.reverse import after_backward
 from microdl._engine.state import (
     Observer,
     enable_grad,
@@ -14,10 +15,11 @@ from microdl._engine.state import (
     state,
     switched,
 )
-from microdl._engine.variable import Variable, array_of, is_tensor, wrap
+from microdl._engine.variable import Variable, array_of, is_tensor, values_of, wrap
 
 __all__ = [
-    "OPS", "Fused", "Mutation", "Node", "Observer", "Op", "Variable", "ViewOp", "array_of", "bilinear", "derived",
-    "enable_grad", "fused", "general", "inference_mode", "is_grad_enabled", "is_tensor", "linear", "mutation",
-    "no_grad", "pointwise", "result_type", "set_grad_enabled", "state", "switched", "wrap",
+    "OPS", "Fused", "Mutation", "Node", "Observer", "Op", "Variable", "ViewOp", "after_backward", "array_of",
+    "bilinear", "derived", "enable_grad", "fused", "general", "inference_mode", "is_grad_enabled", "is_tensor",
+    "linear", "mutation", "no_grad", "pointwise", "result_type", "set_grad_enabled", "state", "switched",
+    "values_of", "wrap",
 ]  # fmt: skip

@@ -142,7 +142,7 @@ class ViewOp(linear):
     ) -> tuple[Tensor, ...]:
         (result,), parent = outputs, args[0]
         result._memory, result._versioned = parent._memory, parent._versioned
-        result._view = View(parent, self, args[1:], state.grad_enabled, parent._memory.writes)
+        result._view = View(parent, self, args[1:], state.grad_enabled, parent._memory.writes, parent._generation)
         return super().finish(plan, args, outputs, recording)
 
 

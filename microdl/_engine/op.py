@@ -54,6 +54,7 @@ class Op:
         self.kernel, self.shape_rule, self.rules = kernel, shape_rule, rules
         self.dtype, self.floating, self.extras = dtype, floating, extras
         self.parameters = tuple(parameters) or (positional(kernel)[1:] if kernel else positional(shape_rule))
+        self.variadic = not parameters and kernel is not None and _is_variadic(kernel)
         self.takes_out = "out" in (getattr(kernel, "__kwdefaults__", None) or ())
         self.reads = {operand: positional(rule)[1:] for operand, rule in rules.items() if rule}
         self._plans: dict[tuple[Any, ...], Plan] = {}
@@ -142,7 +143,8 @@ class Op:
 
     def saves(self, plan: Plan, sources: Sequence[int]) -> set[int]:
         """The places of the values that the gradients of `sources` depend on."""
-        return {read for place in sources for read in plan.rules[place].reads.values()}
+        reads = [read for place in sources for read in plan.rules[place].reads.values()]
+        return {place for read in reads for place in (range(plan.arity)[read] if isinstance(read, slice) else [read])}
 
     def vjp(self, plan: Plan, values: list[Any], gradient: Tensor, sources: Sequence[int]) -> Sequence[Tensor | None]:
         """Reverse mode: the gradient of each operand in `sources`. `values` is [*args, *outputs]."""
@@ -167,5 +169,8 @@ def positional(function: Any) -> tuple[str, ...]:
         return tuple(inspect.signature(function).parameters)
     code = function.__code__  # far quicker than `inspect.signature`, and every op is declared at import
     names = code.co_varnames[: code.co_argcount]
-    variadic = code.co_flags & inspect.CO_VARARGS
-    return (*names, code.co_varnames[code.co_argcount + code.co_kwonlyargcount]) if variadic else names
+    return (*names, code.co_varnames[code.co_argcount + code.co_kwonlyargcount]) if _is_variadic(function) else names
+
+
+def _is_variadic(function: Any) -> bool:
+    return isinstance(function, types.FunctionType) and bool(function.__code__.co_flags & inspect.CO_VARARGS)

@@ -32,7 +32,7 @@ class Rule(NamedTuple):
     """The derivative rule for one operand, and where the values that it names stand in [*args, *outputs]."""
 
     function: Callable[..., Tensor]
-    reads: dict[str, int]
+    reads: dict[str, int | slice]
 
     def __call__(self, gradient: Tensor, values: list[Any]) -> Tensor:
         return self.function(gradient, **{name: values[place] for name, place in self.reads.items()})
@@ -110,7 +110,9 @@ class Plan:
         """The derivative rule for each operand that has one, by place."""
         op, rules = self.op, {}
         outputs = enumerate(("result", *op.extras), self.arity)
-        places = {name: place for place, name in (*enumerate(op.parameters), *outputs)}
+        places: dict[str, int | slice] = {name: place for place, name in (*enumerate(op.parameters), *outputs)}
+        if op.variadic:
+            places[op.parameters[-1]] = slice(len(op.parameters) - 1, self.arity)
         for place in self.operands:
             name = op.parameter_at(place)
             if function := op.rules[name]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import heapq
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from microdl._engine.graph import Node
@@ -88,10 +88,25 @@ class _Walk:
         self.pending[id(edge)] = gradient, owned
 
 
-def backward(seeds: Seeds, retain_graph: bool, create_graph: bool) -> None:
-    """Add the gradient of every leaf that the seeds reach to its `.grad`."""
-    with switched(grad_enabled=create_graph):
-        _Walk(seeds, None).run(retain_graph)
+def backward(seeds: Seeds, retain_graph: bool, create_graph: bool, inputs: Sequence[Tensor] | None = None) -> None:
+    """Add to the `.grad` of each of `inputs`; by default, of every leaf that the seeds reach."""
+    with switched(grad_enabled=create_graph, after_backward=[]):
+        if inputs is None:
+            _Walk(seeds, None).run(retain_graph)
+        else:
+            distinct = list({id(each): each for each in inputs}.values())
+            if not distinct or not all(each.requires_grad for each in distinct):
+                raise RuntimeError("backward needs `inputs` to hold at least one tensor, each requiring grad")
+            for tensor, gradient in zip(distinct, gradients(seeds, distinct, retain_graph, create_graph), strict=True):
+                if gradient is not None:
+                    accumulate(tensor, gradient, owned=False)
+        for callback in state.after_backward:
+            callback()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside a hook: run `callback` when this backward pass has set every `.grad`."""
+    state.after_backward.append(callback)
 
 
 def gradients(seeds: Seeds, inputs: Sequence[Tensor], retain_graph: bool, create_graph: bool) -> list[Tensor | None]:

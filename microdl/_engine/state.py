@@ -33,12 +33,16 @@ class Observer:
         """A Module is called."""
         return proceed()
 
+    def read(self, tensor: Tensor) -> None:
+        """A tensor's values are about to leave for Python or NumPy."""
+
 
 class _State(threading.local):
     def __init__(self) -> None:
         self.grad_enabled = True
         self.levels: tuple[int, ...] = ()  # the jvp calls in progress, outermost first
         self.observer: Observer | None = None
+        self.after_backward: list[Callable[[], None]] = []  # for the backward pass in progress
 
 
 state = _State()

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, TypeGuard
 
-from microdl._engine.state import switched
+from microdl._engine.state import state, switched
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from microdl._engine.graph import Node
     from microdl._engine.kinds import ViewOp
     from microdl._kernels.backend import Array, Backend
@@ -33,6 +35,7 @@ class View:
     options: tuple[Any, ...]
     recorded: bool  # whether grad mode was on
     seen: int  # the memory's `writes` when it was last derived
+    generation: int  # the parent's; once that moves on, the tie is cut
 
 
 class Variable:
@@ -49,6 +52,7 @@ class Variable:
     _grad: Tensor | None = None
     _hooks: Hooks | None = None  # a leaf's; any other tensor's are on its node
     _tangents: dict[int, Tensor] | None = None  # by forward-mode level
+    _generation = 0  # how often it has been given other data or another shape
     _versioned = True  # False for `.data`, whose writes backward does not see
 
     def _refresh(self) -> None:
@@ -56,7 +60,7 @@ class Variable:
         stale = []
         tensor = self
         while (view := tensor._view) is not None and view.seen != tensor._memory.writes:
-            if view.parent._memory is not tensor._memory:  # the parent has been given other data
+            if view.generation != view.parent._generation:
                 tensor._view = None
                 break
             stale.append((tensor, view))
@@ -96,3 +100,10 @@ def array_of(tensor: Tensor) -> Array:
     if tensor._view is not None:
         tensor._refresh()
     return tensor._array
+
+
+def values_of(tensor: Tensor) -> np.ndarray:
+    """The tensor's values on the host, for use outside the ops."""
+    if state.observer is not None:
+        state.observer.read(tensor)
+    return tensor._backend.download(array_of(tensor))

@@ -7,7 +7,7 @@ they are next read.
 
 from __future__ import annotations
 
-import dataclasses
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from microdl._dtype import can_cast
@@ -33,7 +33,7 @@ def write(target: Tensor, op: Op, args: tuple[Any, ...]) -> Tensor:
         if not can_cast(plan.dtype, target.dtype):
             raise DTypeError(f"{op.name} gives {plan.dtype}, which cannot be written into a tensor of {target.dtype}")
         return target.copy_(op(*args))
-    chain = _chain(target)
+    chain = lineage(target)
     followed = bool(state.grad_enabled and (tracked or target._requires_grad)) or bool(state.levels)
     _check_writable(op.name, target, chain, tracked)
 
@@ -57,10 +57,10 @@ def count_write(tensor: Tensor) -> None:
     memory.writes += 1
 
 
-def _chain(tensor: Tensor) -> list[tuple[Tensor, View]]:
+def lineage(tensor: Tensor) -> list[tuple[Tensor, View]]:
     """The tensor and each ancestor that is a view, with its record."""
     chain = []
-    while (view := tensor._view) is not None and view.parent._memory is tensor._memory:
+    while (view := tensor._view) is not None and view.generation == view.parent._generation:
         chain.append((tensor, view))
         tensor = view.parent
     return chain
@@ -114,8 +114,7 @@ def _store(target: Tensor, op: Op, args: tuple[Any, ...]) -> None:
 def detached(tensor: Tensor, versioned: bool = True) -> Tensor:
     """An alias of `tensor` outside the graph.
 
-    It must not hold the tensor's ancestors, which hold the graph. Where a write has to be carried up through a view
-    that is a copy, it holds detached aliases of them instead.
+    A view's ancestors hold the graph, so the alias gets detached ancestors of its own.
     """
 
     def alias(original: Tensor) -> Tensor:
@@ -124,12 +123,25 @@ def detached(tensor: Tensor, versioned: bool = True) -> Tensor:
         return result
 
     first = current = alias(tensor)
-    chain = _chain(tensor)
-    if state.observer is not None or not all(view.op.put_back and _shares_memory(child) for child, view in chain):
-        for _, view in chain:
-            parent = alias(view.parent)
-            current._view, current = dataclasses.replace(view, parent=parent, recorded=True), parent
+    for _, view in lineage(tensor):
+        parent = alias(view.parent)
+        current._view, current = View(parent, view.op, view.options, True, view.seen, 0), parent
     return first
+
+
+def rearrange(tensor: Tensor, view_of: Callable[[Tensor], Tensor]) -> Tensor:
+    """Make `tensor` a view of its former self, as `unsqueeze_` does."""
+    if state.grad_enabled and tensor.requires_grad and tensor._node is None:
+        raise RuntimeError("a leaf Variable that requires grad cannot change shape in place; do it under no_grad()")
+    former = wrap(array_of(tensor), tensor._backend)
+    vars(former).update(vars(tensor))
+    result = view_of(former)
+    tensor._memory.version += 1  # nodes that saved it were planned for the old shape
+    tensor._generation += 1
+    tensor._array, tensor._view = result._array, result._view
+    if state.grad_enabled:
+        tensor._take_history(result)
+    return tensor
 
 
 def replace_data(tensor: Tensor, source: Tensor) -> None:
@@ -139,4 +151,5 @@ def replace_data(tensor: Tensor, source: Tensor) -> None:
         return
     if (old.shape, old.dtype, tensor._backend) != (new.shape, new.dtype, source._backend):
         tensor._memory.version += 1  # nodes that saved it were planned for the old array
+    tensor._generation += 1
     tensor._array, tensor._backend, tensor._memory, tensor._view = new, source._backend, Memory(), None

@@ -24,6 +24,7 @@ class Backend:
     kernels: Mapping[str, Callable[..., Any]]
     upload: Callable[[np.ndarray], Array]
     download: Callable[[Array], np.ndarray]
+    address: Callable[[Array], int] = lambda array: array.ctypes.data
     index: int | None = None
 
 

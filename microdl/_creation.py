@@ -1,0 +1,249 @@
+"""Making tensors: from data, filled with a value, or as a range."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+
+import numpy as np
+
+from microdl import _dtype
+from microdl._device import CPU, DeviceLike, backend_of
+from microdl._engine import array_of, is_tensor, values_of, wrap
+from microdl._errors import DTypeError, ShapeError
+from microdl._kernels.backend import META, hollow
+from microdl._ops.conventions import public
+from microdl._ops.copying import order_of, preserve_format
+from microdl._size import Shape, integers
+
+if TYPE_CHECKING:
+    from microdl._tensor import Tensor
+
+__all__ = [
+    "arange", "as_tensor", "empty", "empty_like", "eye", "from_dlpack", "from_numpy", "full", "full_like", "layout",
+    "linspace", "logspace", "ones", "ones_like", "sparse_coo", "strided", "tensor", "zeros", "zeros_like",
+]  # fmt: skip
+
+
+class layout(enum.Enum):
+    """Whether a tensor stores every element or only the non-zero ones."""
+
+    strided = "strided"
+    sparse_coo = "sparse_coo"
+
+    def __repr__(self) -> str:
+        return f"microdl.{self.name}"
+
+
+strided, sparse_coo = layout
+
+
+class Options(TypedDict, total=False):
+    """The keywords that every constructor takes."""
+
+    dtype: _dtype.dtype | None
+    device: DeviceLike | None
+    requires_grad: bool
+    layout: layout | None
+    pin_memory: bool | None
+
+
+def build(
+    name: str,
+    shape: Shape,
+    make: Callable[[Any, np.dtype[Any]], Any],
+    usual_dtype: _dtype.dtype | None = None,
+    *,
+    dtype: _dtype.dtype | None = None,
+    device: DeviceLike | None = None,
+    requires_grad: bool = False,
+    layout: layout | None = None,
+    pin_memory: bool | None = False,
+) -> Tensor:
+    """A new tensor over `make(xp, numpy_dtype)`, which may be an array of the device or of the host."""
+    if min(shape, default=0) < 0:
+        raise ShapeError(f"{name} needs sizes of at least 0, got {shape}")
+    if layout not in (None, strided):
+        raise ShapeError(f"{name} makes only strided tensors, got layout={layout!r}")
+    backend = backend_of(device)
+    numpy_dtype = (usual_dtype or _dtype.get_default_dtype() if dtype is None else _dtype.as_dtype(dtype)).numpy
+    array = hollow(shape, numpy_dtype) if backend is META else backend.xp.asarray(make(backend.xp, numpy_dtype))
+    result = wrap(array, backend)
+    return result.requires_grad_() if requires_grad else result
+
+
+def sizes_of(name: str, sizes: Sequence[Any], size: Sequence[int] | None) -> Shape:
+    """A shape given as separate sizes, as one sequence, or by the keyword `size`."""
+    return integers(name, sizes if size is None else size)
+
+
+def like(input: Tensor, options: Any) -> Any:
+    """`options`, taking the dtype and device from `input` unless they are given."""
+    order_of("a new tensor", input, options.pop("memory_format", preserve_format))
+    return {"dtype": input.dtype, "device": input.device} | {
+        name: value for name, value in options.items() if value is not None
+    }
+
+
+def _plain(data: Any) -> Any:
+    """`data` with the tensors inside it as arrays."""
+    if is_tensor(data):
+        return values_of(data)
+    if isinstance(data, (list, tuple)) and data and not isinstance(data[0], (int, float)):
+        return [_plain(each) for each in data]
+    return data
+
+
+def _holds_python_floats(data: Any) -> bool:
+    """Whether the data's float64 comes from Python numbers alone, and not from NumPy's or a tensor's type."""
+    if isinstance(data, (list, tuple)):
+        return all(map(_holds_python_floats, data[:1]))
+    return not isinstance(data, (np.ndarray, np.generic))
+
+
+def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
+    """A tensor with a copy of `data`: numbers, nested lists, an array or a tensor. Python floats become float32."""
+    if is_tensor(data):
+        options.setdefault("device", data.device)
+    values = np.asarray(data := _plain(data))
+    if values.dtype.kind in "OSU":
+        raise DTypeError(f"tensor needs numbers, got {values.dtype} from a {type(data).__name__}")
+    usual = None
+    if options.get("dtype") is None and not (values.dtype == np.float64 and _holds_python_floats(data)):
+        usual = _dtype.from_numpy_dtype(values.dtype.newbyteorder("=") if not values.dtype.isnative else values.dtype)
+    return build("tensor", values.shape, lambda xp, dtype: np.array(values, dtype, order="C"), usual, **options)
+
+
+def as_tensor(data: Any, dtype: _dtype.dtype | None = None, device: DeviceLike | None = None) -> Tensor:
+    """Like `tensor`, but a tensor or array is shared, not copied, where its dtype and device allow."""
+    if isinstance(data, np.ndarray):
+        data = from_numpy(data)
+    return data.to(device=device, dtype=dtype) if is_tensor(data) else tensor(data, dtype=dtype, device=device)
+
+
+def from_numpy(ndarray: np.ndarray) -> Tensor:
+    """A tensor that shares the array's memory. Autograd does not see writes made through the array."""
+    if not isinstance(ndarray, np.ndarray):
+        raise TypeError(f"from_numpy needs a NumPy array, got {type(ndarray).__name__}")
+    _dtype.from_numpy_dtype(ndarray.dtype)
+    return wrap(ndarray.view(np.ndarray), CPU)  # a view, so that the caller cannot reshape it under us
+
+
+def from_dlpack(ext_tensor: Any) -> Tensor:
+    """A tensor that shares the memory of another library's array."""
+    on_host, backend = ext_tensor.__dlpack_device__()[0] == 1, CPU
+    if not on_host:
+        backend = backend_of("cuda")
+    array = backend.xp.from_dlpack(ext_tensor)
+    _dtype.from_numpy_dtype(array.dtype)
+    return wrap(array, backend)
+
+
+@public
+def empty(*sizes: Any, size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
+    """A tensor whose values are not yet set."""
+    shape = sizes_of("empty", sizes, size)
+    return build("empty", shape, lambda xp, dtype: xp.empty(shape, dtype), **options)
+
+
+@public
+def zeros(*sizes: Any, size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
+    """A tensor of zeros."""
+    shape = sizes_of("zeros", sizes, size)
+    return build("zeros", shape, lambda xp, dtype: xp.zeros(shape, dtype), **options)
+
+
+@public
+def ones(*sizes: Any, size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
+    """A tensor of ones."""
+    return full(sizes_of("ones", sizes, size), 1.0, **options)
+
+
+@public
+def full(size: Sequence[int], fill_value: Any, **options: Unpack[Options]) -> Tensor:
+    """A tensor of one value, whose Python type chooses the dtype."""
+    shape, value = integers("full", (size,)), _number(fill_value)
+    return build("full", shape, lambda xp, dtype: xp.full(shape, value, dtype), _dtype.of_number(value), **options)
+
+
+def _number(value: Any) -> Any:
+    value = value.item() if is_tensor(value) or isinstance(value, np.generic) else value
+    if not isinstance(value, (int, float)):
+        raise TypeError(f"expected a number, got {type(value).__name__}")
+    return value
+
+
+@public
+def empty_like(input: Tensor, **options: Any) -> Tensor:
+    """`empty` with the shape, dtype, device and memory order of `input`."""
+    options, source = like(input, options), array_of(input)
+    if backend_of(options["device"]) is not input._backend or 0 in source.strides:
+        return empty(source.shape, **options)
+    return build("empty_like", source.shape, lambda xp, dtype: xp.empty_like(source, dtype), **options)
+
+
+@public
+def full_like(input: Tensor, fill_value: Any, **options: Any) -> Tensor:
+    """`full` with the shape, dtype, device and memory order of `input`."""
+    result = empty_like(input, **options)
+    if result._backend is not META:
+        result._array[...] = _number(fill_value)
+    return result
+
+
+@public
+def zeros_like(input: Tensor, **options: Any) -> Tensor:
+    """`zeros` with the shape, dtype, device and memory order of `input`."""
+    return full_like(input, 0, **options)
+
+
+@public
+def ones_like(input: Tensor, **options: Any) -> Tensor:
+    """`ones` with the shape, dtype, device and memory order of `input`."""
+    return full_like(input, 1, **options)
+
+
+def new(constructor: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """The `new_` method for a constructor."""
+
+    def method(input: Tensor, *args: Any, **options: Any) -> Tensor:
+        return constructor(*args, **like(input, options))
+
+    method.__name__ = method.__qualname__ = f"new_{constructor.__name__}"
+    method.__doc__ = f"`{constructor.__name__}`, with this tensor's dtype and device."
+    return method
+
+
+@public
+def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
+    """The identity matrix, or its n by m corner."""
+    shape = integers("eye", (n, n if m is None else m))
+    return build("eye", shape, lambda xp, dtype: np.eye(*shape).astype(dtype), **options)
+
+
+@public
+def arange(start: Any = None, end: Any = None, step: Any = 1, **options: Unpack[Options]) -> Tensor:
+    """start, start + step, ... short of `end`. One number alone is the end."""
+    start, end, step = map(_number, (0, start, step) if end is None else (0 if start is None else start, end, step))
+    if not step or not math.isfinite(end - start) or (end - start) * step < 0:
+        raise ShapeError(f"arange needs a step that leads from {start} to {end}, got {step}")
+    count, usual = math.ceil((end - start) / step), _dtype.of_number(start + end + step)
+    return build(
+        "arange", (count,), lambda xp, dtype: (start + step * xp.arange(count)).astype(dtype), usual, **options
+    )
+
+
+@public
+def linspace(start: Any, end: Any, steps: int, **options: Unpack[Options]) -> Tensor:
+    """`steps` evenly spaced values from `start` to `end`, inclusive."""
+    ends = _number(start), _number(end)
+    return build("linspace", (steps,), lambda xp, dtype: np.linspace(*ends, steps).astype(dtype), **options)
+
+
+@public
+def logspace(start: Any, end: Any, steps: int, base: float = 10.0, **options: Unpack[Options]) -> Tensor:
+    """`base` to the powers of `linspace(start, end, steps)`."""
+    ends = _number(start), _number(end)
+    return build("logspace", (steps,), lambda xp, dtype: np.logspace(*ends, steps, base=base).astype(dtype), **options)

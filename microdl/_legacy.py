@@ -1,0 +1,69 @@
+"""PyTorch's typed constructors, such as `FloatTensor`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from microdl import _dtype
+from microdl._creation import as_tensor, empty, tensor
+from microdl._device import DeviceLike
+from microdl._engine import is_tensor
+from microdl._size import Size
+
+if TYPE_CHECKING:
+    from microdl._tensor import Tensor
+
+__all__ = [
+    "BFloat16Tensor", "BoolTensor", "ByteTensor", "CharTensor", "DoubleTensor", "FloatTensor", "HalfTensor",
+    "IntTensor", "LongTensor", "ShortTensor",
+]  # fmt: skip
+
+_PREFIXES = {
+    "bool": "Bool", "uint8": "Byte", "int8": "Char", "int16": "Short", "int32": "Int", "int64": "Long",
+    "float16": "Half", "bfloat16": "BFloat16", "float32": "Float", "float64": "Double",
+}  # fmt: skip
+
+
+def construct(args: tuple[Any, ...], dtype: _dtype.dtype, device: DeviceLike | None) -> Tensor:
+    """Integers or a Size give an empty tensor of that shape; anything else gives the values."""
+    if len(args) != 1 or isinstance(args[0], Size) or not hasattr(args[0], "__len__"):
+        return empty(*args or (0,), dtype=dtype, device=device)
+    convert = tensor if isinstance(args[0], (list, tuple, range)) else as_tensor
+    return convert(args[0], dtype=dtype, device=device)  # type: ignore[operator]
+
+
+class TypedConstructor:
+    """Makes tensors of one dtype on one device, and works with `isinstance`."""
+
+    def __init__(self, dtype: _dtype.dtype, device: str = "cpu") -> None:
+        self.dtype, self._device = dtype, device
+        self.__name__ = f"{_PREFIXES[dtype.name]}Tensor"
+        self.__doc__ = f"A {dtype.name} tensor from values, or an empty one from sizes."
+
+    def __call__(self, *args: Any, device: DeviceLike | None = None) -> Tensor:
+        return construct(args, self.dtype, device or self._device)
+
+    def __instancecheck__(self, instance: object) -> bool:
+        return is_tensor(instance) and instance.dtype is self.dtype and instance.device.type == self._device
+
+    def __repr__(self) -> str:
+        return f"microdl.{'' if self._device == 'cpu' else f'{self._device}.'}{self.__name__}"
+
+
+BoolTensor, ByteTensor, CharTensor, ShortTensor, IntTensor, LongTensor = (
+    TypedConstructor(each)
+    for each in (_dtype.bool, _dtype.uint8, _dtype.int8, _dtype.int16, _dtype.int32, _dtype.int64)
+)
+HalfTensor, BFloat16Tensor, FloatTensor, DoubleTensor = (
+    TypedConstructor(each) for each in (_dtype.float16, _dtype.bfloat16, _dtype.float32, _dtype.float64)
+)
+
+
+def type(input: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
+    """This tensor as a dtype, a typed constructor or the name of one; with no argument, the name of its own."""
+    if dtype is None:
+        return repr(TypedConstructor(input.dtype, input.device.type))
+    if isinstance(dtype, str):
+        kinds = (TypedConstructor(each, device) for each in _dtype.DTYPES.values() for device in ("cpu", "cuda"))
+        dtype = {repr(kind): kind for kind in kinds}.get(dtype.replace("torch.", "microdl.", 1), dtype)
+    return input.to(dtype._device, dtype.dtype) if isinstance(dtype, TypedConstructor) else input.to(dtype=dtype)

@@ -1,0 +1,1 @@
+"""The operations, one family to a file, each with its shape rule and derivatives."""

@@ -1,0 +1,143 @@
+"""Elementwise arithmetic and rounding."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from microdl._engine import is_tensor, pointwise, result_type
+from microdl._errors import ShapeError
+from microdl._ops.conventions import public
+
+if TYPE_CHECKING:
+    from microdl._tensor import Tensor
+
+__all__ = [
+    "abs", "add", "addcdiv", "addcmul", "ceil", "div", "floor", "floor_divide", "fmod", "frac", "lerp", "mul", "neg",
+    "pow", "reciprocal", "remainder", "round", "rsqrt", "sign", "sqrt", "square", "sub", "true_divide", "trunc",
+]  # fmt: skip
+
+
+def flat(g: Tensor) -> Tensor:
+    """The rule of a function that is constant between its jumps."""
+    return g.new_zeros(g.shape)
+
+
+plus = pointwise("add", "add", input=lambda g: g, other=lambda g: g)
+minus = pointwise("sub", "subtract", input=lambda g: g, other=lambda g: -g)
+neg = pointwise("neg", "negative", "-input.", input=lambda g: -g)
+mul = pointwise("mul", "multiply", "input * other.", input=lambda g, other: g * other, other=lambda g, input: g * input)
+true_divide = pointwise(
+    "div", "true_divide", "input / other.", floating=True,
+    input=lambda g, other: g / other,
+    other=lambda g, input, other: -g * (input / other / other),
+)  # fmt: skip
+reciprocal = pointwise("reciprocal", "reciprocal", "1 / input.", floating=True, input=lambda g, result: -g * result**2)
+sqrt = pointwise("sqrt", "sqrt", "the square root.", floating=True, input=lambda g, result: g / (2 * result))
+rsqrt = pointwise(
+    "rsqrt", lambda xp, input: 1 / xp.sqrt(input), "1 / sqrt(input).", floating=True,
+    input=lambda g, result: -0.5 * g * result**3,
+)  # fmt: skip
+square = pointwise("square", "square", "input * input.", input=lambda g, input: g * (2 * input))
+abs = pointwise("abs", "absolute", "the magnitude.", input=lambda g, input: g * input.sign())
+sign = pointwise("sign", lambda xp, input: (input > 0).astype("int8") - (input < 0), "-1, 0 or 1.", input=flat)
+
+floor = pointwise("floor", "floor", "the nearest whole number below.", input=flat)
+ceil = pointwise("ceil", "ceil", "the nearest whole number above.", input=flat)
+trunc = pointwise("trunc", "trunc", "the nearest whole number toward zero.", input=flat)
+_round = pointwise("round", lambda xp, input, decimals: xp.round(input, decimals), input=flat)
+
+
+def _dividing(ufunc: str) -> Any:
+    def kernel(xp: Any, input: Any, other: Any) -> Any:
+        if xp.result_type(input, other).kind != "f" and not xp.all(xp.asarray(other)):
+            raise ZeroDivisionError(f"{ufunc} of integers needs a divisor with no zeros")
+        return getattr(xp, ufunc)(input, other)
+
+    return kernel
+
+
+floor_divide = pointwise("floor_divide", _dividing("floor_divide"), "input // other.", input=flat, other=flat)
+remainder = pointwise(
+    "remainder", _dividing("remainder"), "input % other, with the sign of other.",
+    input=lambda g: g, other=lambda g, input, other: -g * floor_divide(input, other),
+)  # fmt: skip
+fmod = pointwise(
+    "fmod", _dividing("fmod"), "the remainder with the sign of input.",
+    input=lambda g: g, other=lambda g, input, other: -g * trunc(input / other),
+)  # fmt: skip
+
+
+def _base_rule(g: Tensor, input: Tensor, exponent: Tensor | float) -> Tensor:
+    if is_tensor(exponent):
+        return g * (exponent * input ** (exponent - 1)).masked_fill((exponent == 0) & (input == 0), 0)
+    return g * (exponent * input ** (exponent - 1)) if exponent else flat(g)
+
+
+def _exponent_rule(g: Tensor, input: Tensor, exponent: Tensor) -> Tensor:
+    return g * input**exponent * input.masked_fill((input == 0) & (exponent >= 0), 1).log()
+
+
+_pow = pointwise("pow", lambda xp, input, exponent: input**exponent, input=_base_rule, exponent=_exponent_rule)
+
+
+def add(input: Tensor | float, other: Tensor | float, *, alpha: float = 1, out: Tensor | None = None) -> Tensor:
+    """input + alpha * other."""
+    return plus(input, other if alpha == 1 else other * alpha, out=out)
+
+
+def sub(input: Tensor | float, other: Tensor | float, *, alpha: float = 1, out: Tensor | None = None) -> Tensor:
+    """input - alpha * other."""
+    return minus(input, other if alpha == 1 else other * alpha, out=out)
+
+
+def div(
+    input: Tensor | float, other: Tensor | float, *, rounding_mode: str | None = None, out: Tensor | None = None
+) -> Tensor:
+    """input / other, rounded if `rounding_mode` is "floor" or "trunc"."""
+    if rounding_mode is None:
+        return true_divide(input, other, out=out)
+    if rounding_mode == "floor":
+        return floor_divide(input, other, out=out)
+    if rounding_mode != "trunc":
+        raise ShapeError(f"div needs a rounding_mode of None, 'floor' or 'trunc', got {rounding_mode!r}")
+    if result_type(input, other).is_floating_point:
+        return trunc(true_divide(input, other), out=out)
+    return floor_divide(input - fmod(input, other), other, out=out)
+
+
+def pow(input: Tensor | float, exponent: Tensor | float, *, out: Tensor | None = None) -> Tensor:
+    """input ** exponent."""
+    if not is_tensor(input) and is_tensor(exponent):
+        input = exponent.new_full((), input, dtype=result_type(input, exponent))
+    return _pow(input, exponent, out=out)
+
+
+def round(input: Tensor, *, decimals: int = 0, out: Tensor | None = None) -> Tensor:
+    """Round to `decimals` places, with halves going to the even neighbour."""
+    return _round(input, decimals, out=out)
+
+
+@public
+def frac(input: Tensor) -> Tensor:
+    """The fractional part, with the sign of `input`."""
+    return input - trunc(input)
+
+
+@public
+def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1) -> Tensor:
+    """input + value * tensor1 * tensor2."""
+    return add(input, tensor1 * tensor2, alpha=value)
+
+
+@public
+def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1) -> Tensor:
+    """input + value * tensor1 / tensor2."""
+    return add(input, tensor1 / tensor2, alpha=value)
+
+
+@public
+def lerp(input: Tensor, end: Tensor, weight: Tensor | float) -> Tensor:
+    """The point a fraction `weight` of the way from `input` to `end`."""
+    if not is_tensor(weight) and weight >= 0.5:
+        return end - (end - input) * (1 - weight)  # measured from the nearer end, so that a weight of 1 is exact
+    return input + (end - input) * weight

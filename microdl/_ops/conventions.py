@@ -1,0 +1,71 @@
+"""What PyTorch's functions have in common: `out=`, NumPy's spellings of keywords, and in-place forms."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+
+from microdl._dtype import can_cast
+from microdl._engine import is_tensor, state
+from microdl._engine.op import positional
+from microdl._errors import DTypeError, ShapeError
+
+if TYPE_CHECKING:
+    from microdl._tensor import Tensor
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+_NUMPY_SPELLINGS = {"axis": "dim", "keepdims": "keepdim"}
+
+
+def public(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Check that `input` is a Tensor, and accept `out=`, `axis=` and `keepdims=`."""
+    takes_tensor = positional(function)[:1] == ("input",)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if takes_tensor and args and not is_tensor(args[0]):
+            raise TypeError(f"{function.__name__} needs a Tensor, got {type(args[0]).__name__}")
+        if not kwargs:
+            return function(*args, **kwargs)
+        kwargs = {_NUMPY_SPELLINGS.get(name, name): value for name, value in kwargs.items()}
+        if (out := kwargs.pop("out", None)) is None:
+            return function(*args, **kwargs)
+        if state.grad_enabled and any(is_tensor(arg) and arg.requires_grad for arg in (*args, *kwargs.values())):
+            args = tuple(_safe_from(out, arg) for arg in args)
+        return _store(function.__name__, function(*args, **kwargs), out)
+
+    return call
+
+
+def _safe_from(out: Any, arg: Any) -> Any:
+    """Backward may need an argument that writing to `out` would spoil."""
+    return arg.clone() if is_tensor(arg) and is_tensor(out) and arg._memory is out._memory else arg
+
+
+def _store(name: str, result: Any, out: Any) -> Any:
+    if isinstance(result, tuple):
+        return type(result)(*(_store(name, part, target) for part, target in zip(result, out, strict=True)))
+    if result.shape != out.shape:
+        raise ShapeError(f"{name} gives shape {tuple(result.shape)}, which cannot be written into {tuple(out.shape)}")
+    if not can_cast(result.dtype, out.dtype):
+        raise DTypeError(f"{name} gives {result.dtype}, which cannot be written into a tensor of {out.dtype}")
+    return out.copy_(result)
+
+
+def with_in_place(function: Callable[..., Tensor]) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+    """A function that takes `out=`, and its form that writes into its first argument."""
+
+    def in_place(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return function(input, *args, out=input, **kwargs)
+
+    in_place.__name__ = in_place.__qualname__ = f"{function.__name__}_"
+    in_place.__doc__ = f"`{function.__name__}`, in place."
+    return function, in_place
+
+
+def reflected(function: Callable[..., Tensor]) -> Callable[[Tensor, Any], Tensor]:
+    """The method that serves `other - tensor` and the like."""
+    return lambda tensor, other: function(other, tensor)

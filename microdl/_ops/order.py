@@ -1,0 +1,125 @@
+"""Extremes with their positions, and sorting: a search for indices, then a gather that carries the gradient."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from microdl._dtype import int64
+from microdl._engine import general, is_tensor
+from microdl._errors import ShapeError
+from microdl._kernels.backend import Array
+from microdl._ops.compare import maximum, minimum
+from microdl._ops.conventions import public
+from microdl._ops.copying import same_shape
+from microdl._ops.reduce import amax, amin, picked
+from microdl._size import Shape, axis_of
+
+if TYPE_CHECKING:
+    from microdl._tensor import Tensor
+
+__all__ = ["argmax", "argmin", "argsort", "kthvalue", "max", "median", "min", "sort", "topk"]
+
+
+class Picked(NamedTuple):
+    """Elements, and where along the axis they were found."""
+
+    values: Tensor
+    indices: Tensor
+
+
+def _search_shape(input: Shape, axis: int) -> Shape:
+    return picked(input, (axis,))
+
+
+def _argsort_kernel(xp: Any, input: Array, axis: int, descending: bool) -> Array:
+    if not descending:
+        return xp.argsort(input, axis, kind="stable")
+    # Reversing before and after keeps ties in order and puts NaN first.
+    return input.shape[axis] - 1 - xp.flip(xp.argsort(xp.flip(input, axis), axis, kind="stable"), axis)
+
+
+_argmax = general(
+    "argmax", lambda xp, input, axis: input.argmax(axis, keepdims=True), _search_shape, dtype=int64, input=None
+)
+_argmin = general(
+    "argmin", lambda xp, input, axis: input.argmin(axis, keepdims=True), _search_shape, dtype=int64, input=None
+)
+_argsort = general("argsort", _argsort_kernel, same_shape, dtype=int64, input=None)
+
+
+def _search(op: general, input: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+    if dim is None or not input.ndim:
+        return op(input.flatten(), 0).view([1] * input.ndim if keepdim else [])
+    found = op(input, axis_of(op.name, dim, input.ndim))
+    return found if keepdim else found.squeeze(dim)
+
+
+def _pick(input: Tensor, dim: int, indices: Tensor, keepdim: bool = True) -> Picked:
+    values = input.gather(dim, indices) if input.ndim else input.clone()
+    return Picked(values, indices) if keepdim else Picked(values.squeeze(dim), indices.squeeze(dim))
+
+
+@public
+def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """The index of the first largest element along `dim`, or in the flattened tensor."""
+    return _search(_argmax, input, dim, keepdim)
+
+
+@public
+def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """The index of the first smallest element along `dim`, or in the flattened tensor."""
+    return _search(_argmin, input, dim, keepdim)
+
+
+@public
+def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
+    """The largest element; (values, indices) along `dim`; or, given another tensor, the elementwise maximum."""
+    if is_tensor(dim) or other is not None:
+        return maximum(input, dim if other is None else other)
+    return amax(input) if dim is None else _pick(input, dim, argmax(input, dim, True), keepdim)
+
+
+@public
+def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
+    """The smallest element; (values, indices) along `dim`; or, given another tensor, the elementwise minimum."""
+    if is_tensor(dim) or other is not None:
+        return minimum(input, dim if other is None else other)
+    return amin(input) if dim is None else _pick(input, dim, argmin(input, dim, True), keepdim)
+
+
+@public
+def argsort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Tensor:
+    """The indices that sort along `dim`. The sort is always stable, and NaN counts as largest."""
+    axis = axis_of("sort", dim, input.ndim)
+    return _argsort(input, axis, bool(descending)) if input.ndim else argmax(input)
+
+
+@public
+def sort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Picked:
+    """(values, indices), sorted along `dim`."""
+    return _pick(input, dim, argsort(input, dim, descending))
+
+
+@public
+def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Picked:
+    """(values, indices) of the `k` largest or smallest elements along `dim`, in order."""
+    if not 0 <= k <= input.size(dim):
+        raise ShapeError(f"topk needs k in [0, {input.size(dim)}] for shape {tuple(input.shape)}, got {k}")
+    return _pick(input, dim, argsort(input, dim, largest).narrow(dim, 0, k).contiguous())
+
+
+@public
+def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Picked:
+    """(values, indices) of the `k`-th smallest element along `dim`, counting from 1."""
+    if not 1 <= k <= input.size(dim):
+        raise ShapeError(f"kthvalue needs k in [1, {input.size(dim)}] for shape {tuple(input.shape)}, got {k}")
+    return _pick(input, dim, argsort(input, dim).narrow(dim, k - 1, 1), keepdim)
+
+
+@public
+def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    """The lower median of all elements, or (values, indices) along `dim`. Any NaN makes it NaN."""
+    if dim is None:
+        return median(input.flatten(), 0).values
+    middle = kthvalue(input, (input.size(dim) + 1) // 2, dim, True).indices
+    return _pick(input, dim, argmax(input, dim, True).where(input.isnan().any(dim, True), middle), keepdim)

@@ -1,0 +1,295 @@
+"""Sums, extremes, moments and norms over axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from microdl import _dtype
+from microdl._engine import general, linear
+from microdl._errors import DTypeError, ShapeError
+from microdl._kernels.backend import Array
+from microdl._ops.conventions import public
+from microdl._ops.copying import same_shape
+from microdl._ops.join import cat
+from microdl._size import Dims, Shape, axes_of, axis_of, broadcast, integers
+
+if TYPE_CHECKING:
+    from microdl._tensor import Tensor
+
+__all__ = [
+    "all", "amax", "amin", "any", "count_nonzero", "cumprod", "cumsum", "diff", "dist", "logsumexp", "mean", "norm",
+    "prod", "std", "std_mean", "sum", "var", "var_mean",
+]  # fmt: skip
+
+
+def reduced(input: Shape, axes: Shape, keepdim: bool = True, *options: Any) -> Shape:
+    """The shape left by a reduction."""
+    return tuple(1 if axis in axes else size for axis, size in enumerate(input) if keepdim or axis not in axes)
+
+
+def picked(input: Shape, axes: Shape, keepdim: bool = True) -> Shape:
+    """The same, for a reduction that picks an element and so needs one."""
+    if 0 in (input[axis] for axis in axes):
+        raise IndexError(f"a maximum or minimum needs at least one element, got shape {input} with dims {axes}")
+    return reduced(input, axes, keepdim)
+
+
+def _sum_kernel(xp: Any, input: Array, axes: Shape, keepdim: bool) -> Array:
+    # NumPy adds along outer axes one element at a time, which float32 cannot bear.
+    return input.sum(axes, "float64" if input.dtype.kind == "f" else input.dtype, keepdims=keepdim)
+
+
+def _extreme_rule(g: Tensor, input: Tensor, result: Tensor, axes: Shape) -> Tensor:
+    shape = reduced(input._array.shape, axes)
+    winners = ((input == result.view(shape)) | input.isnan()).to(g.dtype)
+    return g.view(shape) * winners / _sum(winners, axes, True)  # a tie shares the gradient
+
+
+def _norm_kernel(xp: Any, input: Array, axes: Shape, keepdim: bool, order: float) -> Array:
+    return _sum_kernel(xp, xp.abs(input) ** order, axes, keepdim) ** (1 / order)
+
+
+def _norm_rule(g: Tensor, input: Tensor, result: Tensor, axes: Shape, order: float) -> Tensor:
+    shape = reduced(input._array.shape, axes)
+    ratio = input / result.masked_fill(result == 0, 1).view(shape)  # the subgradient at 0 is 0
+    if order != 2:
+        ratio = ratio.sign() * ratio.abs().masked_fill(ratio == 0, 1) ** (order - 1)
+    return g.view(shape) * ratio
+
+
+_sum = linear(
+    "sum", _sum_kernel, reduced, input=lambda g, source, axes: g.view(reduced(source.shape, axes)).expand(source.shape)
+)
+_amax = general("amax", lambda xp, input, axes, keepdim: input.max(axes, keepdims=keepdim), picked, input=_extreme_rule)
+_amin = general("amin", lambda xp, input, axes, keepdim: input.min(axes, keepdims=keepdim), picked, input=_extreme_rule)
+_norm = general("norm", _norm_kernel, reduced, floating=True, input=_norm_rule)
+_cumsum: linear = linear(
+    "cumsum", lambda xp, input, axis: input.cumsum(axis), same_shape,
+    input=lambda g, axis: _cumsum(g.flip(axis), axis).flip(axis),
+)  # fmt: skip
+
+
+def _summable(input: Tensor, dtype: _dtype.dtype | None) -> Tensor:
+    return input.to(dtype or _dtype.int64) if dtype or not input.is_floating_point() else input
+
+
+def _widened(name: str, input: Tensor) -> Tensor:
+    if not input.is_floating_point():
+        raise DTypeError(f"{name} needs a floating-point tensor, got {input.dtype}; call .float() first")
+    return input.float() if input.dtype in _dtype.HALF_TYPES else input
+
+
+def _count(input: Tensor, axes: Shape) -> int:
+    return math.prod(input._array.shape[axis] for axis in axes)
+
+
+@public
+def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: _dtype.dtype | None = None) -> Tensor:
+    """The sum over `dim`, or over everything. Integers and bools add up as int64."""
+    return _sum(_summable(input, dtype), axes_of("sum", dim, input.ndim), keepdim)
+
+
+def sum_to_size(input: Tensor, *size: Any) -> Tensor:
+    """Undo broadcasting from `size`, by summing."""
+    shape, own = integers("sum_to_size", size), input._array.shape
+    if shape == own:
+        return input
+    if broadcast("sum_to_size", shape, own) != own:
+        raise ShapeError(f"sum_to_size needs a shape that broadcasts to {own}, got {shape}")
+    padded = (1,) * (len(own) - len(shape)) + shape
+    return _sum(input, tuple(axis for axis, length in enumerate(own) if padded[axis] != length), True).view(shape)
+
+
+def row_sum(input: Tensor) -> Tensor:
+    """The sum over axis 1, which is kept."""
+    return sum(input, 1, True)
+
+
+def col_sum(input: Tensor) -> Tensor:
+    """The sum over axis 0, which is kept."""
+    return sum(input, 0, True)
+
+
+@public
+def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: _dtype.dtype | None = None) -> Tensor:
+    """The average over `dim`, or over everything."""
+    input, axes = input if dtype is None else input.to(dtype), axes_of("mean", dim, input.ndim)
+    return (_sum(_widened("mean", input), axes, keepdim) / _count(input, axes)).to(input.dtype)
+
+
+@public
+def var(
+    input: Tensor,
+    dim: Dims = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Tensor:
+    """The variance over `dim`, or over everything, dividing by the count less `correction` (1 unless biased)."""
+    return _spread("var", input, dim, unbiased, keepdim, correction)
+
+
+@public
+def std(
+    input: Tensor,
+    dim: Dims = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Tensor:
+    """The square root of `var`."""
+    return _spread("std", input, dim, unbiased, keepdim, correction)
+
+
+def _spread(
+    name: str, input: Tensor, dim: Dims, unbiased: bool | None, keepdim: bool, correction: float | None
+) -> Tensor:
+    if isinstance(dim, bool):  # x.var(False)
+        dim, unbiased = None, dim
+    axes, values = axes_of(name, dim, input.ndim), _widened(name, input)
+    freedom = max(_count(input, axes) - (int(unbiased is not False) if correction is None else correction), 0)
+    deviation = values - mean(values, axes, True)
+    if name == "std":
+        return (_norm(deviation, axes, keepdim, 2) / math.sqrt(freedom)).to(input.dtype)
+    return (_sum(deviation.square(), axes, keepdim) / freedom).to(input.dtype)
+
+
+@public
+def var_mean(
+    input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, **correction: float
+) -> tuple[Tensor, Tensor]:
+    """`var` and `mean`."""
+    return var(input, dim, unbiased, keepdim, **correction), mean(input, None if type(dim) is bool else dim, keepdim)
+
+
+@public
+def std_mean(
+    input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, **correction: float
+) -> tuple[Tensor, Tensor]:
+    """`std` and `mean`."""
+    return std(input, dim, unbiased, keepdim, **correction), mean(input, None if type(dim) is bool else dim, keepdim)
+
+
+def standardize(input: Tensor, dim: Dims = None, eps: float = 1e-5) -> Tensor:
+    """The z-score over `dim`: (input - mean) / sqrt(unbiased variance + eps)."""
+    return (input - mean(input, dim, True)) / (var(input, dim, keepdim=True) + eps).sqrt()
+
+
+@public
+def amax(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """The largest element over `dim`, or over everything."""
+    return _amax(input, axes_of("amax", dim, input.ndim), keepdim)
+
+
+@public
+def amin(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """The smallest element over `dim`, or over everything."""
+    return _amin(input, axes_of("amin", dim, input.ndim), keepdim)
+
+
+@public
+def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
+    """log(sum(exp(input))) over `dim`, without overflow."""
+    peak = amax(input.detach(), dim, True).nan_to_num(0, 0, 0)
+    total = sum((input - peak).exp(), dim, keepdim)
+    return total.log() + peak.view(total.shape)
+
+
+@public
+def norm(
+    input: Tensor,
+    p: float | str | None = "fro",
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: _dtype.dtype | None = None,
+) -> Tensor:
+    """The p-norm of the elements over `dim`, or of all of them; "fro" means 2."""
+    input, order = input if dtype is None else input.to(dtype), 2 if p in (None, "fro") else p
+    if not isinstance(order, (int, float)):
+        raise ShapeError(f"norm needs p to be a number or 'fro', got {p!r}")
+    if order == 0:
+        return count_nonzero(input, dim).view(reduced(input.shape, axes_of("norm", dim, input.ndim), keepdim)).to(input)
+    if math.isinf(order):
+        return (amax if order > 0 else amin)(input.abs(), dim, keepdim)
+    return _norm(input, axes_of("norm", dim, input.ndim), keepdim, order)
+
+
+@public
+def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
+    """The p-norm of the difference."""
+    return norm(input - other, p)
+
+
+def euclidean_distance(input: Tensor, other: Tensor, dim: int) -> Tensor:
+    """The distance between matching vectors along `dim`, which is kept."""
+    return norm(input - other, 2, dim, True)
+
+
+def squared_frobenius(input: Tensor) -> Tensor:
+    """The sum of all squares."""
+    return sum(input.square())
+
+
+def soft_nll(input: Tensor, target: Tensor) -> Tensor:
+    """The cross-entropy of each row, -sum(input * target) over axis 1, which is kept. One of them is a logarithm."""
+    return -row_sum(input * target)
+
+
+@public
+def count_nonzero(input: Tensor, dim: Dims = None) -> Tensor:
+    """How many elements are not zero."""
+    return sum(input != 0, dim)
+
+
+@public
+def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """Whether some element is not zero."""
+    return _sum(input.bool(), axes_of("any", dim, input.ndim), keepdim)  # bools add up as `or`
+
+
+@public
+def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """Whether no element is zero."""
+    return ~any(input.logical_not(), dim, keepdim)
+
+
+@public
+def cumsum(input: Tensor, dim: int, *, dtype: _dtype.dtype | None = None) -> Tensor:
+    """The running sum along `dim`."""
+    axis = axis_of("cumsum", dim, input.ndim)
+    return _cumsum(_summable(input, dtype), axis) if input.ndim else sum(input, dtype=dtype)
+
+
+@public
+def cumprod(input: Tensor, dim: int, *, dtype: _dtype.dtype | None = None) -> Tensor:
+    """The running product along `dim`."""
+    # Doubling the reach each round needs only products, so the derivatives are right at zeros too.
+    result, reach = _summable(input, dtype).clone(), 1
+    while input.ndim and reach < input.size(dim):
+        result = cat([result.slice(dim, 0, reach), result.slice(dim, reach) * result.slice(dim, 0, -reach)], dim)
+        reach *= 2
+    return result
+
+
+@public
+def prod(input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: _dtype.dtype | None = None) -> Tensor:
+    """The product along `dim`, or of everything."""
+    shape = reduced(input.shape, axes_of("prod", dim, input.ndim), keepdim)
+    factors = _summable(input.flatten() if dim is None or not input.ndim else input.movedim(dim, 0), dtype)
+    return cumprod(factors, 0)[-1].view(shape) if len(factors) else (sum(factors, 0) + 1).view(shape)
+
+
+@public
+def diff(
+    input: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None
+) -> Tensor:
+    """The differences between neighbours along `dim`, taken `n` times."""
+    result = cat([part for part in (prepend, input, append) if part is not None], dim)
+    for _ in range(n):
+        result = result.slice(dim, 1) - result.slice(dim, 0, -1)
+    return result

@@ -1,0 +1,181 @@
+"""Picking elements by pattern or by value: diagonals, triangles, windows, masks and repeats."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from microdl import _dtype
+from microdl._creation import arange, as_tensor, tensor
+from microdl._engine import ViewOp, is_tensor, values_of
+from microdl._errors import DTypeError, ShapeError
+from microdl._ops.compare import check_mask
+from microdl._ops.conventions import public
+from microdl._ops.gather import add_at, index_select, put_at
+from microdl._ops.views import broadcast_tensors
+from microdl._size import Shape, axis_of
+
+if TYPE_CHECKING:
+    from microdl._tensor import Tensor
+
+__all__ = [
+    "argwhere", "bincount", "diag", "diag_embed", "diagonal", "masked_select", "nonzero", "repeat_interleave", "trace",
+    "tril", "triu", "unique",
+]  # fmt: skip
+
+
+def _diagonal_shape(input: Shape, offset: int) -> Shape:
+    *batch, rows, columns = input
+    return (*batch, max(0, min(rows + min(offset, 0), columns - max(offset, 0))))
+
+
+def _diagonal_positions(values: Tensor, offset: int) -> tuple[Any, ...]:
+    steps = arange(values.size(-1), device=values.device)
+    return values.ndim - 1, False, steps + max(-offset, 0), steps + max(offset, 0)
+
+
+def _unfold_shape(input: Shape, size: int, step: int) -> Shape:
+    if not 0 < size <= input[-1] or step < 1:
+        raise ShapeError(f"unfold needs a size in [1, {input[-1]}] and a positive step, got {size} and {step}")
+    return (*input[:-1], (input[-1] - size) // step + 1, size)
+
+
+def _windows(xp: Any, length: int, size: int, step: int) -> Any:
+    return xp.arange(0, length - size + 1, step)[:, None] + xp.arange(size)
+
+
+def _unfold_rule(g: Tensor, source: Any, size: int, step: int) -> Tensor:
+    windows = as_tensor(_windows(np, source.shape[-1], size, step), device=g.device)
+    return add_at(g.new_zeros(source.shape), g, g.ndim - 2, False, windows)
+
+
+_diagonal = ViewOp(  # of the last two axes
+    "diagonal", lambda xp, input, offset: input.diagonal(offset, -2, -1).copy(), _diagonal_shape,
+    put_back=lambda parent, view, offset: (put_at, (parent, view, *_diagonal_positions(view, offset))),
+    input=lambda g, source, offset: put_at(g.new_zeros(source.shape), g, *_diagonal_positions(g, offset)),
+)  # fmt: skip
+_unfold = ViewOp(  # of the last axis
+    "unfold", lambda xp, input, size, step: input[..., _windows(xp, input.shape[-1], size, step)], _unfold_shape,
+    put_back=None, input=_unfold_rule,
+)  # fmt: skip
+
+
+@public
+def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    """A view of a diagonal of two axes, which becomes the last axis. A positive offset is above the main one."""
+    return _diagonal(input.movedim((dim1, dim2), (-2, -1)), offset)
+
+
+@public
+def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
+    """Square matrices with the last axis of `input` on a diagonal."""
+    side = input.size(-1) + abs(offset)
+    matrices = put_at(input.new_zeros((*input.shape[:-1], side, side)), input, *_diagonal_positions(input, offset))
+    return matrices.movedim((-2, -1), (dim1, dim2))
+
+
+@public
+def diag(input: Tensor, diagonal: int = 0) -> Tensor:
+    """A vector as a diagonal matrix, or a copy of a matrix's diagonal."""
+    if input.ndim not in (1, 2):
+        raise ShapeError(f"diag needs a vector or a matrix, got shape {tuple(input.shape)}")
+    return diag_embed(input, diagonal) if input.ndim == 1 else _diagonal(input, diagonal).clone()
+
+
+@public
+def trace(input: Tensor) -> Tensor:
+    """The sum of a matrix's diagonal."""
+    if input.ndim != 2:
+        raise ShapeError(f"trace needs a matrix, got shape {tuple(input.shape)}")
+    return _diagonal(input, 0).sum()
+
+
+def _offsets(input: Tensor) -> Tensor:
+    """Which diagonal each position of the last two axes is on."""
+    return arange(input.size(-1), device=input.device) - arange(input.size(-2), device=input.device).unsqueeze(1)
+
+
+@public
+def tril(input: Tensor, diagonal: int = 0) -> Tensor:
+    """The lower triangle of each matrix, with zeros above it."""
+    return input.masked_fill(_offsets(input) > diagonal, 0)
+
+
+@public
+def triu(input: Tensor, diagonal: int = 0) -> Tensor:
+    """The upper triangle of each matrix, with zeros below it."""
+    return input.masked_fill(_offsets(input) < diagonal, 0)
+
+
+def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    """Windows of `size` along an axis, `step` apart. A new last axis runs along each window."""
+    axis = axis_of("unfold", dimension, input.ndim)
+    return _unfold(input.movedim(axis, -1), size, step).movedim(-2, axis)
+
+
+# The shapes below depend on values, which are therefore read on the host.
+
+
+@public
+def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
+    """The indices of the non-zero elements: a row for each, or with `as_tuple` a vector for each axis."""
+    values = values_of(input)
+    if as_tuple:
+        return tuple(tensor(index, device=input.device) for index in np.nonzero(np.atleast_1d(values)))
+    return tensor(np.argwhere(values), device=input.device)
+
+
+@public
+def argwhere(input: Tensor) -> Tensor:
+    """The same as `nonzero`."""
+    return nonzero(input)
+
+
+@public
+def masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    """A vector of the elements where `mask` holds."""
+    check_mask("masked_select", mask)
+    input, mask = broadcast_tensors(input, mask)
+    return input[mask]
+
+
+@public
+def repeat_interleave(
+    input: Tensor, repeats: Tensor | int, dim: int | None = None, *, output_size: int | None = None
+) -> Tensor:
+    """Repeat each slice along `dim`, or each element, a fixed or its own number of times."""
+    if dim is None:
+        input, dim = input.flatten(), 0
+    counts, size = values_of(repeats) if is_tensor(repeats) else np.asarray(repeats), input.size(dim)
+    if counts.shape not in ((), (1,), (size,)) or counts.dtype.kind not in "iu" or (counts < 0).any():
+        raise ShapeError(f"repeat_interleave needs one count, or {size}, each an integer of at least 0, got {counts}")
+    index = np.repeat(np.arange(size), counts)
+    if output_size not in (None, len(index)):
+        raise ShapeError(f"repeat_interleave gives {len(index)} slices, but output_size is {output_size}")
+    return index_select(input, dim, as_tensor(index, device=input.device))
+
+
+@public
+def unique(
+    input: Tensor,
+    sorted: bool = True,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    dim: int | None = None,
+) -> Any:
+    """The distinct elements or slices, sorted; optionally also where each input went, and how many went to each."""
+    found = np.unique(values_of(input), False, return_inverse, return_counts, dim, equal_nan=False)
+    if not (return_inverse or return_counts):
+        return tensor(found, device=input.device)
+    return tuple(tensor(part, device=input.device) for part in found)
+
+
+@public
+def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    """How often each non-negative integer occurs, or the sum of its weights."""
+    if input.is_floating_point() or input.ndim != 1:
+        raise DTypeError(f"bincount needs a vector of integers, got {input.dtype} of shape {tuple(input.shape)}")
+    length = max(int(input.max()) + 1 if len(input) else 0, minlength)
+    weights = input.new_ones(input.shape, dtype=_dtype.int64) if weights is None else weights
+    return weights.segment_sum(input.long(), 0, length)

@@ -1,0 +1,487 @@
+"""The Tensor: its attributes, and the ops bound as its methods."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from microdl import _creation, _dtype, _legacy, _sampling
+from microdl._device import DeviceLike, device_of
+from microdl._device import device as Device
+from microdl._engine import Node, Variable, is_tensor, writes
+from microdl._ops import (
+    activation,
+    arithmetic,
+    compare,
+    copying,
+    exchange,
+    gather,
+    history,
+    join,
+    linalg,
+    matmul,
+    order,
+    reduce,
+    selection,
+    slicing,
+    subscript,
+    transcendental,
+    views,
+)
+from microdl._ops import layout as memory_layout
+from microdl._ops.conventions import reflected, with_in_place
+from microdl._size import Size, axis_of
+
+
+def _cast_to(dtype: _dtype.dtype) -> Callable[..., Tensor]:
+    def cast(input: Tensor, memory_format: copying.memory_format | None = None) -> Tensor:
+        return copying.to(input, dtype=dtype, memory_format=memory_format)
+
+    cast.__doc__ = f"This tensor as {dtype.name}."
+    return cast
+
+
+def _comparison(op: Callable[..., Tensor]) -> Any:
+    """`tensor == None` and the like are plain False, not errors."""
+    return lambda input, other: op(input, other) if hasattr(other, "__float__") else NotImplemented
+
+
+class Tensor(Variable):
+    """An array of numbers that can record how it was computed.
+
+    `Tensor(2, 3)` is an empty float tensor of that shape, and `Tensor([2, 3])` holds those values.
+    """
+
+    __array_priority__ = 1000  # so that `array * tensor` comes to us
+
+    def __new__(cls, *args: Any, device: DeviceLike | None = None, **subclass_options: Any) -> Any:
+        shared = len(args) == 1 and is_tensor(args[0])
+        tensor = object.__new__(cls)
+        tensor._adopt(args[0] if shared else _legacy.construct(args, _dtype.get_default_dtype(), device))
+        if shared:
+            tensor._take_history(args[0].view_as(args[0]))
+        return tensor
+
+    def _adopt(self, other: Tensor) -> None:
+        """Start out as a leaf over the memory of `other`."""
+        vars(self).update(vars(writes.detached(other)), _versioned=True)
+
+    @property
+    def shape(self) -> Size:
+        """The size of each axis."""
+        return Size(self._array.shape)
+
+    @property
+    def ndim(self) -> builtins.int:
+        """The number of axes."""
+        return self._array.ndim
+
+    @property
+    def dtype(self) -> _dtype.dtype:
+        """The type of the elements."""
+        return _dtype.from_numpy_dtype(self._array.dtype)
+
+    @property
+    def device(self) -> Device:
+        """Where the elements are."""
+        return device_of(self._backend)
+
+    @property
+    def grad_fn(self) -> Node | None:
+        """The recorded step that made this tensor; None for a leaf."""
+        self._refresh()
+        return self._node
+
+    @property
+    def requires_grad(self) -> builtins.bool:
+        """Whether backward computes a gradient for this tensor."""
+        if self._view is not None:
+            self._refresh()
+        return self._requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, requires_grad: builtins.bool) -> None:
+        history.requires_grad_(self, requires_grad)
+
+    @property
+    def grad(self) -> Tensor | None:
+        """The sum of the gradients that backward has computed for this leaf."""
+        return self._grad
+
+    @grad.setter
+    def grad(self, gradient: Tensor | None) -> None:
+        history.set_grad(self, gradient)
+
+    @property
+    def data(self) -> Tensor:
+        """Like `detach()`, but backward does not notice writes made through it."""
+        return writes.detached(self, versioned=False)
+
+    @data.setter
+    def data(self, data: Tensor) -> None:
+        history.set_data(self, data)
+
+    T = property(lambda self: views.permute(self, range(self.ndim)[::-1]), doc="The axes in reverse order.")
+    mT = property(lambda self: views.transpose(self, -2, -1), doc="The last two axes swapped.")
+    is_leaf = property(lambda self: self.grad_fn is None, doc="Whether no recorded step made this tensor.")
+    retains_grad = property(lambda self: getattr(self._node, "retainer", None) is not None, doc="See `retain_grad`.")
+    is_cpu = property(lambda self: self._backend.name == "cpu", doc="Whether the device is the CPU.")
+    is_cuda = property(lambda self: self._backend.name == "cuda", doc="Whether the device is a GPU.")
+    is_meta = property(lambda self: self._backend.name == "meta", doc="Whether this is a shape with no data.")
+    itemsize = property(lambda self: self._array.itemsize, doc="The bytes in one element.")
+    nbytes = property(lambda self: self._array.nbytes, doc="The bytes in all the elements.")
+    layout, is_sparse = _creation.strided, False
+
+    def size(self, dim: builtins.int | None = None) -> Any:
+        """The shape, or the size of one axis."""
+        shape = self._array.shape
+        return Size(shape) if dim is None else shape[axis_of("size", dim, len(shape))]
+
+    def dim(self) -> builtins.int:
+        """The number of axes."""
+        return self._array.ndim
+
+    def numel(self) -> builtins.int:
+        """The number of elements."""
+        return self._array.size
+
+    def element_size(self) -> builtins.int:
+        """The bytes in one element."""
+        return self._array.itemsize
+
+    def data_ptr(self) -> builtins.int:
+        """The address of the first element."""
+        return self._backend.address(self._array)
+
+    def is_floating_point(self) -> builtins.bool:
+        """Whether the elements are floats."""
+        return self.dtype.is_floating_point
+
+    def is_complex(self) -> builtins.bool:
+        """False: there are no complex types."""
+        return self.dtype.is_complex
+
+    def cpu(self, memory_format: copying.memory_format | None = None) -> Tensor:
+        """This tensor on the CPU."""
+        return copying.to(self, "cpu", memory_format=memory_format)
+
+    def cuda(self, device: DeviceLike | None = None, non_blocking: builtins.bool = False, **options: Any) -> Tensor:
+        """This tensor on the GPU."""
+        return copying.to(self, "cuda" if device is None else device, **options)
+
+    def pin_memory(self) -> Tensor:
+        """This tensor, unchanged."""
+        return self
+
+    def type_as(self, other: Tensor) -> Tensor:
+        """This tensor with the dtype and device of `other`."""
+        return copying.to(self, other)
+
+    def new(self, *args: Any, device: DeviceLike | None = None) -> Tensor:
+        """`Tensor(*args)`, with this tensor's dtype and device."""
+        return _legacy.construct(args, self.dtype, device or self.device)
+
+    def where(self, condition: Tensor, other: Tensor | builtins.float) -> Tensor:
+        """This tensor where `condition` holds, and `other` elsewhere."""
+        return compare.where(condition, self, other)
+
+    def split(self, split_size: Any, dim: builtins.int = 0) -> tuple[Tensor, ...]:
+        """Views of one length along `dim` (the last may be shorter), or of the listed lengths."""
+        return slicing.split(self, split_size, dim)
+
+    def __len__(self) -> builtins.int:
+        if not self._array.ndim:
+            raise TypeError("a 0-d tensor has no length and cannot be iterated over")
+        return self._array.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (slicing.take_slice(self, (index,)) for index in range(len(self)))
+
+    def __reversed__(self) -> Tensor:
+        return join.flip(self, 0)
+
+    def __contains__(self, value: Tensor | builtins.float) -> builtins.bool:
+        return builtins.bool(reduce.any(compare.eq(self, value)))
+
+    def __bool__(self) -> builtins.bool:
+        return builtins.bool(exchange.item(self))
+
+    def __int__(self) -> builtins.int:
+        return builtins.int(exchange.item(self))
+
+    def __float__(self) -> builtins.float:
+        return builtins.float(exchange.item(self))
+
+    def __format__(self, spec: str) -> str:
+        return format(exchange.item(self), spec) if not self.ndim and not self.is_meta else super().__format__(spec)
+
+    def __dlpack_device__(self) -> tuple[builtins.int, builtins.int]:
+        return self._array.__dlpack_device__()
+
+    def __pos__(self) -> Tensor:
+        return self
+
+    # Operators
+    __add__, __iadd__ = with_in_place(arithmetic.plus)
+    __sub__, __isub__ = with_in_place(arithmetic.minus)
+    __mul__, __imul__ = with_in_place(arithmetic.mul)
+    __truediv__, __itruediv__ = with_in_place(arithmetic.true_divide)
+    __floordiv__, __ifloordiv__ = with_in_place(arithmetic.floor_divide)
+    __mod__, __imod__ = with_in_place(arithmetic.remainder)
+    __pow__, __ipow__ = with_in_place(arithmetic.pow)
+    __and__, __iand__ = with_in_place(compare.bitwise_and)
+    __or__, __ior__ = with_in_place(compare.bitwise_or)
+    __xor__, __ixor__ = with_in_place(compare.bitwise_xor)
+    __lshift__, __ilshift__ = with_in_place(compare.shift_left)
+    __rshift__, __irshift__ = with_in_place(compare.shift_right)
+    __radd__, __rmul__, __rand__, __ror__, __rxor__ = __add__, __mul__, __and__, __or__, __xor__
+    __rsub__, __rtruediv__, __rpow__ = reflected(__sub__), reflected(__truediv__), reflected(__pow__)
+    __rfloordiv__, __rmod__ = reflected(__floordiv__), reflected(__mod__)
+    __neg__, __abs__, __invert__ = arithmetic.neg, arithmetic.abs, compare.bitwise_not
+    __matmul__ = matmul.matmul
+    __lt__, __le__, __gt__, __ge__ = compare.lt, compare.le, compare.gt, compare.ge
+    __eq__, __ne__, __hash__ = _comparison(compare.eq), _comparison(compare.ne), object.__hash__
+    __getitem__, __setitem__ = subscript.getitem, subscript.setitem
+
+    # Python, NumPy and other libraries
+    item, tolist, numpy = exchange.item, exchange.tolist, exchange.numpy
+    __index__, __repr__ = exchange.index, exchange.describe
+    __array__, __array_wrap__, __dlpack__ = exchange.as_array, exchange.wrap_array, exchange.dlpack
+    __reduce_ex__, __deepcopy__ = exchange.reduce_for_pickle, exchange.deepcopy
+    ndimension, nelement = dim, numel
+
+    # The graph
+    backward = history.backward
+    debug = history.debug
+    detach = history.detach
+    detach_ = history.detach_
+    register_hook = history.register_hook
+    requires_grad_ = history.requires_grad_
+    retain_grad = history.retain_grad
+    tape = history.tape
+    with_grad = history.with_grad
+    zero_grad = history.zero_grad
+
+    # Copies, types and fills
+    assign = copying.assign
+    clone = copying.clone
+    copy_ = copying.copy_
+    fill_ = copying.fill_
+    to = copying.to
+    zero_ = copying.zero_
+    _packed_copy = copying.packed_copy
+    type = _legacy.type
+    bool, byte, char = _cast_to(_dtype.bool), _cast_to(_dtype.uint8), _cast_to(_dtype.int8)
+    short, int, long = _cast_to(_dtype.int16), _cast_to(_dtype.int32), _cast_to(_dtype.int64)
+    half, bfloat16 = _cast_to(_dtype.float16), _cast_to(_dtype.bfloat16)
+    float, double = _cast_to(_dtype.float32), _cast_to(_dtype.float64)
+    new_empty = _creation.new(_creation.empty)
+    new_full = _creation.new(_creation.full)
+    new_ones = _creation.new(_creation.ones)
+    new_tensor = _creation.new(_creation.tensor)
+    new_zeros = _creation.new(_creation.zeros)
+    bernoulli = _sampling.bernoulli
+    bernoulli_ = _sampling.bernoulli_
+    exponential_ = _sampling.exponential_
+    multinomial = _sampling.multinomial
+    normal_ = _sampling.normal_
+    random_ = _sampling.random_
+    uniform_ = _sampling.uniform_
+
+    # Elementwise
+    abs, abs_ = with_in_place(arithmetic.abs)
+    add, add_ = with_in_place(arithmetic.add)
+    addcdiv, addcdiv_ = with_in_place(arithmetic.addcdiv)
+    addcmul, addcmul_ = with_in_place(arithmetic.addcmul)
+    ceil, ceil_ = with_in_place(arithmetic.ceil)
+    div, div_ = with_in_place(arithmetic.div)
+    floor, floor_ = with_in_place(arithmetic.floor)
+    floor_divide, floor_divide_ = with_in_place(arithmetic.floor_divide)
+    fmod, fmod_ = with_in_place(arithmetic.fmod)
+    frac, frac_ = with_in_place(arithmetic.frac)
+    lerp, lerp_ = with_in_place(arithmetic.lerp)
+    mul, mul_ = with_in_place(arithmetic.mul)
+    neg, neg_ = with_in_place(arithmetic.neg)
+    pow, pow_ = with_in_place(arithmetic.pow)
+    reciprocal, reciprocal_ = with_in_place(arithmetic.reciprocal)
+    remainder, remainder_ = with_in_place(arithmetic.remainder)
+    round, round_ = with_in_place(arithmetic.round)
+    rsqrt, rsqrt_ = with_in_place(arithmetic.rsqrt)
+    sign, sign_ = with_in_place(arithmetic.sign)
+    sqrt, sqrt_ = with_in_place(arithmetic.sqrt)
+    square, square_ = with_in_place(arithmetic.square)
+    sub, sub_ = with_in_place(arithmetic.sub)
+    true_divide, true_divide_ = with_in_place(arithmetic.true_divide)
+    trunc, trunc_ = with_in_place(arithmetic.trunc)
+    acos, acos_ = with_in_place(transcendental.acos)
+    acosh, acosh_ = with_in_place(transcendental.acosh)
+    asin, asin_ = with_in_place(transcendental.asin)
+    asinh, asinh_ = with_in_place(transcendental.asinh)
+    atan, atan_ = with_in_place(transcendental.atan)
+    atan2, atan2_ = with_in_place(transcendental.atan2)
+    atanh, atanh_ = with_in_place(transcendental.atanh)
+    cos, cos_ = with_in_place(transcendental.cos)
+    cosh, cosh_ = with_in_place(transcendental.cosh)
+    erf, erf_ = with_in_place(transcendental.erf)
+    erfc, erfc_ = with_in_place(transcendental.erfc)
+    erfinv, erfinv_ = with_in_place(transcendental.erfinv)
+    exp, exp_ = with_in_place(transcendental.exp)
+    exp2, exp2_ = with_in_place(transcendental.exp2)
+    expm1, expm1_ = with_in_place(transcendental.expm1)
+    log, log_ = with_in_place(transcendental.log)
+    log1p, log1p_ = with_in_place(transcendental.log1p)
+    log2, log2_ = with_in_place(transcendental.log2)
+    log10, log10_ = with_in_place(transcendental.log10)
+    sigmoid, sigmoid_ = with_in_place(transcendental.sigmoid)
+    sin, sin_ = with_in_place(transcendental.sin)
+    sinh, sinh_ = with_in_place(transcendental.sinh)
+    tan, tan_ = with_in_place(transcendental.tan)
+    tanh, tanh_ = with_in_place(transcendental.tanh)
+    xlogy, xlogy_ = with_in_place(transcendental.xlogy)
+    logaddexp = transcendental.logaddexp
+    relu, relu_ = with_in_place(activation.relu)
+    bitwise_and, bitwise_and_ = with_in_place(compare.bitwise_and)
+    bitwise_not, bitwise_not_ = with_in_place(compare.bitwise_not)
+    bitwise_or, bitwise_or_ = with_in_place(compare.bitwise_or)
+    bitwise_xor, bitwise_xor_ = with_in_place(compare.bitwise_xor)
+    clamp, clamp_ = with_in_place(compare.clamp)
+    clamp_max, clamp_max_ = with_in_place(compare.clamp_max)
+    clamp_min, clamp_min_ = with_in_place(compare.clamp_min)
+    eq, eq_ = with_in_place(compare.eq)
+    ge, ge_ = with_in_place(compare.ge)
+    gt, gt_ = with_in_place(compare.gt)
+    le, le_ = with_in_place(compare.le)
+    logical_and, logical_and_ = with_in_place(compare.logical_and)
+    logical_not, logical_not_ = with_in_place(compare.logical_not)
+    logical_or, logical_or_ = with_in_place(compare.logical_or)
+    logical_xor, logical_xor_ = with_in_place(compare.logical_xor)
+    lt, lt_ = with_in_place(compare.lt)
+    masked_fill, masked_fill_ = with_in_place(compare.masked_fill)
+    nan_to_num, nan_to_num_ = with_in_place(compare.nan_to_num)
+    ne, ne_ = with_in_place(compare.ne)
+    clip, clip_ = clamp, clamp_
+    allclose = compare.allclose
+    equal = compare.equal
+    isclose = compare.isclose
+    isfinite = compare.isfinite
+    isinf = compare.isinf
+    isnan = compare.isnan
+    maximum = compare.maximum
+    minimum = compare.minimum
+
+    # Shapes
+    broadcast_to = views.broadcast_to
+    contiguous = views.contiguous
+    expand = views.expand
+    expand_as = views.expand_as
+    flatten = views.flatten
+    flatten_last = views.flatten_last
+    movedim = views.movedim
+    permute = views.permute
+    ravel = views.ravel
+    reshape = views.reshape
+    reshape_as = views.reshape_as
+    squeeze, squeeze_ = views.squeeze, views.reshaping_in_place(views.squeeze)
+    t, t_ = views.t, views.reshaping_in_place(views.t)
+    transpose, transpose_ = views.transpose, views.reshaping_in_place(views.transpose)
+    unsqueeze, unsqueeze_ = views.unsqueeze, views.reshaping_in_place(views.unsqueeze)
+    unflatten = views.unflatten
+    view = views.view
+    view_as = views.view_as
+    moveaxis, swapaxes = movedim, transpose
+    is_contiguous = memory_layout.is_contiguous
+    stride = memory_layout.stride
+    flip = join.flip
+    repeat = join.repeat
+    roll = join.roll
+    rot90 = join.rot90
+    tile = join.tile
+
+    # Indexing
+    chunk = slicing.chunk
+    narrow = slicing.narrow
+    select = slicing.select
+    slice = slicing.slice
+    tensor_split = slicing.tensor_split
+    unbind = slicing.unbind
+    index_put, index_put_ = with_in_place(subscript.index_put)
+    index_add, index_add_ = with_in_place(gather.index_add)
+    index_copy, index_copy_ = with_in_place(gather.index_copy)
+    index_fill, index_fill_ = with_in_place(gather.index_fill)
+    scatter, scatter_ = with_in_place(gather.scatter)
+    scatter_add, scatter_add_ = with_in_place(gather.scatter_add)
+    index_select = gather.index_select
+    scatter_sum = gather.scatter_sum
+    segment_sum = gather.segment_sum
+    take = gather.take
+    take_along_dim = gather.take_along_dim
+    tril, tril_ = with_in_place(selection.tril)
+    triu, triu_ = with_in_place(selection.triu)
+    argwhere = selection.argwhere
+    bincount = selection.bincount
+    diag = selection.diag
+    diag_embed = selection.diag_embed
+    diagonal = selection.diagonal
+    masked_select = selection.masked_select
+    nonzero = selection.nonzero
+    repeat_interleave = selection.repeat_interleave
+    trace = selection.trace
+    unfold = selection.unfold
+    unique = selection.unique
+
+    # Reductions
+    all = reduce.all
+    amax = reduce.amax
+    amin = reduce.amin
+    any = reduce.any
+    col_sum = reduce.col_sum
+    count_nonzero = reduce.count_nonzero
+    cumprod = reduce.cumprod
+    cumsum = reduce.cumsum
+    diff = reduce.diff
+    dist = reduce.dist
+    euclidean_distance = reduce.euclidean_distance
+    logsumexp = reduce.logsumexp
+    mean = reduce.mean
+    norm = reduce.norm
+    prod = reduce.prod
+    row_sum = reduce.row_sum
+    squared_frobenius = reduce.squared_frobenius
+    standardize = reduce.standardize
+    std = reduce.std
+    sum = reduce.sum
+    sum_to_size = reduce.sum_to_size
+    var = reduce.var
+    argmax = order.argmax
+    argmin = order.argmin
+    argsort = order.argsort
+    kthvalue = order.kthvalue
+    max = order.max
+    median = order.median
+    min = order.min
+    sort = order.sort
+    topk = order.topk
+    soft_nll = reduce.soft_nll
+
+    # Matrices
+    addmm = matmul.addmm
+    baddbmm = matmul.baddbmm
+    bmm = matmul.bmm
+    cross = matmul.cross
+    dot = matmul.dot
+    mm = matmul.mm
+    mv = matmul.mv
+    outer = matmul.outer
+    cholesky = linalg.cholesky
+    cholesky_solve = linalg.cholesky_solve
+    det = linalg.det
+    inverse = linalg.inverse
+    logdet = linalg.logdet
+    pinverse = linalg.pinverse
+
+    # Last, as they hide the modules of the same names from the lines above
+    gather, matmul = gather.gather, matmul.matmul
+
+
+Variable.tensor_class = Tensor
