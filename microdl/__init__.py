@@ -42,7 +42,8 @@ from microdl._sparse import *
 from microdl._tensor import Tensor
 
 if _TYPE_CHECKING:
-    from microdl import linalg
+    from microdl import linalg, serialization, utils
+    from microdl.serialization import load, save
 
 __version__ = "0.1.0"
 
@@ -52,8 +53,11 @@ absolute, divide, multiply, negative, subtract = abs, div, mul, neg, sub
 numel, is_floating_point, is_complex, detach = Tensor.numel, Tensor.is_floating_point, Tensor.is_complex, Tensor.detach
 
 # Imported on first use, to keep `import microdl` quick: each name, and the module that it comes from.
-_LAZY_MODULES = ["linalg"]
-_LAZY_NAMES: dict[str, str] = {}
+_LAZY_MODULES = ["serialization", "utils", "linalg"]
+_LAZY_NAMES: dict[str, str] = {
+    "load": "serialization",
+    "save": "serialization",
+}
 
 __all__ = sorted([*(name for name in globals() if not name.startswith("_")), *_LAZY_MODULES, *_LAZY_NAMES])
 

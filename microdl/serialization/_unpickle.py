@@ -1,0 +1,91 @@
+"""Reading other programs' pickles without running the code that they name.
+
+A pickle reaches the outside world only through the globals that it asks for by name. Here each name is looked up in a
+short table of stand-ins, which check their arguments and build plain data.
+"""
+
+import io
+import pickle
+import pickletools
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+
+def unpickle(data: bytes, allowed: Mapping[str, Any], persistent_load: Callable[[Any], Any] | None = None) -> Any:
+    """Load a pickle of plain values, NumPy numbers and the globals in `allowed`, keyed as "module.name"."""
+    _check_sizes(data)
+    table = {**_PLAIN_VALUES, **allowed}
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            found = table.get(f"{module}.{name}".replace("numpy.core.", "numpy._core."))  # NumPy 2 renamed it
+            if found is None:
+                raise ValueError(f"it holds a pickled {module}.{name}, which is not on the allow-list of plain data")
+            # A pickle can set attributes on whatever it is handed, so it gets a throwaway wrapper.
+            return (lambda *arguments: found(*arguments)) if callable(found) else found
+
+        def persistent_load(self, key: Any) -> Any:
+            return persistent_load(key) if persistent_load else super().persistent_load(key)
+
+    return Unpickler(io.BytesIO(data), encoding="latin1").load()  # Python 2 wrote bytes as strings
+
+
+def _check_sizes(data: bytes) -> None:
+    """The unpickler allocates what a length or memo index claims; this dry run fails first if the claim is false."""
+    for opcode, argument, _ in pickletools.genops(data):
+        if opcode.name in ("PUT", "LONG_BINPUT", "FRAME") and (argument or 0) > len(data):
+            raise ValueError(f"its pickle of {len(data):,} bytes claims a size of {argument:,}")
+
+
+class _NumberType:
+    """Stands in for numpy.dtype, whose own pickled state can describe pointers."""
+
+    def __init__(self, code: str, *_: object) -> None:
+        self.dtype = np.dtype(code)
+        if self.dtype.kind not in "biuf":
+            raise ValueError(f"it holds NumPy data of type {self.dtype}, and only numbers are on the allow-list")
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.dtype = self.dtype.newbyteorder(state[1])
+
+
+def _array(data: bytes | str, kind: _NumberType, shape: tuple[int, ...], order: Any = "C") -> np.ndarray:
+    return np.frombuffer(_as_bytes(data), kind.dtype).reshape(shape, order=order)
+
+
+def _as_bytes(data: bytes | str, encoding: str = "latin1") -> bytes:
+    return data.encode("latin1") if isinstance(data, str) else data
+
+
+class _PendingArray:
+    """Stands in for an array, which a pickle makes empty and then fills. `np.asarray` gives the result."""
+
+    def __init__(self, *_: object) -> None:
+        self.array = np.empty(0)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        _, shape, kind, fortran, data = state
+        self.array = _array(data, kind, shape, "F" if fortran else "C")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.array, dtype, copy=copy)
+
+
+_PLAIN_VALUES = {
+    "collections.OrderedDict": OrderedDict,
+    "collections.Counter": Counter,
+    "builtins.set": set,
+    "__builtin__.set": set,
+    "_codecs.encode": _as_bytes,
+    "numpy.dtype": _NumberType,
+    "numpy._core.multiarray.scalar": lambda kind, data: _array(data, kind, ()).item(),
+}
+
+NUMPY_ARRAYS = {
+    "numpy.ndarray": _PendingArray,
+    "numpy._core.multiarray._reconstruct": _PendingArray,
+    "numpy._core.numeric._frombuffer": _array,
+}

@@ -1,0 +1,121 @@
+import io
+import os
+import pickle
+import random
+import zipfile
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import microdl
+
+# Written by PyTorch 2.13: {"weight": arange(6.0).reshape(2, 3).T, "epoch": 3}
+SAMPLE = Path(__file__).with_name("pytorch.pth")
+
+
+def altered(tmp_path, changes, compression=zipfile.ZIP_STORED):
+    """A copy of the sample with some of its entries replaced."""
+    with zipfile.ZipFile(SAMPLE) as source, zipfile.ZipFile(tmp_path / "bad.pth", "w", compression) as copy:
+        for name in source.namelist():
+            copy.writestr(name, changes.get(name.partition("/")[2], source.read(name)))
+    return tmp_path / "bad.pth"
+
+
+def test_the_sample_loads_without_pytorch():
+    loaded = microdl.load(SAMPLE)
+    assert (loaded["weight"].tolist(), loaded["epoch"]) == ([[0, 3], [1, 4], [2, 5]], 3)
+
+
+def test_every_type_and_layout_matches_pytorch(tmp_path):
+    torch = pytest.importorskip("torch")
+    base = torch.arange(48.0).reshape(2, 2, 3, 4)
+    types = ["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float64"]
+    tensors = [base.to(getattr(torch, name)) for name in types] + [
+        *(base[1, :, 1:, ::2], base[1, 1, 1, 1], base[:0], base[0, 0, 0].expand(3, 4), torch.empty(0)),
+        *(base.to(memory_format=torch.channels_last), torch.nn.Parameter(base)),
+    ]
+    torch.save(tensors, tmp_path / "w.pth")
+    for loaded, expected in zip(microdl.load(tmp_path / "w.pth"), tensors, strict=True):
+        assert (loaded.shape, loaded.tolist()) == (expected.shape, expected.tolist())
+        assert (f"torch.{loaded.dtype.name}", loaded.requires_grad) == (str(expected.dtype), expected.requires_grad)
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_a_training_checkpoint_loads(protocol):
+    torch = pytest.importorskip("torch")
+    model = torch.nn.BatchNorm1d(2)
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.randn(3, 2)).sum().backward()
+    optimizer.step()
+    extras = {"best": np.float64(0.5), "milestones": Counter([3]), "shape": torch.Size([2]), "seen": {1}}
+    buffer = io.BytesIO()
+    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "extras": extras}
+    torch.save(state, buffer, pickle_protocol=protocol)
+    buffer.seek(0)
+    loaded = microdl.load(buffer, map_location="cpu")
+    assert list(loaded["model"]) == list(model.state_dict())
+    assert loaded["optimizer"]["param_groups"] == state["optimizer"]["param_groups"]
+    assert loaded["optimizer"]["state"][1]["exp_avg"].tolist() == optimizer.state[model.bias]["exp_avg"].tolist()
+    assert loaded["extras"] == extras
+
+
+def test_whole_models_and_the_old_format_are_explained(tmp_path):
+    torch = pytest.importorskip("torch")
+    torch.save(torch.nn.Linear(1, 1), tmp_path / "model.pth")
+    with pytest.raises(pickle.UnpicklingError, match=r"model\.pth.*Linear.*allow-list"):
+        microdl.load(tmp_path / "model.pth")
+    torch.save(torch.ones(1), tmp_path / "old.pth", _use_new_zipfile_serialization=False)
+    with pytest.raises(RuntimeError, match=r"old\.pth.*before 1\.6"):
+        microdl.load(tmp_path / "old.pth")
+
+
+@pytest.mark.parametrize("weights_only", [None, False])
+def test_pickled_code_does_not_run(tmp_path, weights_only):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    with pytest.raises(RuntimeError, match=r"bad\.pth.*mkdir.*allow-list"):
+        microdl.load(altered(tmp_path, {"data.pkl": pickle.dumps(MakesAFolder())}), weights_only=weights_only)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"data/0": bytes(20)}, "claims more than the 5 elements"),
+        ({"data/0": bytes(10**6)}, "the limit is 100 times"),
+        ({"byteorder": b"big"}, "big-endian"),
+        ({"data.pkl": b"\x80\x04\x8e" + (2**40).to_bytes(8, "little")}, "only 0 remain"),
+        ({"data.pkl": b"\x80\x02Nr\xff\xff\xff\x7f."}, "claims a size"),
+    ],
+)
+def test_false_claims_are_refused(tmp_path, changes, reason):
+    with pytest.raises(RuntimeError, match=rf"bad\.pth.*{reason}"):
+        microdl.load(altered(tmp_path, changes, zipfile.ZIP_DEFLATED))
+
+
+def test_cut_off_and_foreign_zip_files_are_refused(tmp_path):
+    (tmp_path / "half.pth").write_bytes(SAMPLE.read_bytes()[:700])
+    with pytest.raises(RuntimeError, match=r"half\.pth.*cut off"):
+        microdl.load(tmp_path / "half.pth")
+    np.savez(tmp_path / "arrays.npz", np.ones(2))
+    with pytest.raises(RuntimeError, match=r"arrays\.npz.*not one that torch\.save wrote"):
+        microdl.load(tmp_path / "arrays.npz")
+
+
+def test_a_damaged_pickle_loads_or_is_named(tmp_path):
+    with zipfile.ZipFile(SAMPLE) as archive:
+        original = archive.read("pytorch/data.pkl")
+    stream, refusals = random.Random(0), 0
+    for _ in range(200):
+        damaged = bytearray(original)
+        damaged[stream.randrange(len(damaged))] = stream.randrange(256)
+        try:
+            microdl.load(altered(tmp_path, {"data.pkl": bytes(damaged)}))
+        except RuntimeError as error:
+            assert "bad.pth" in str(error)
+            refusals += 1
+    assert refusals > 100
