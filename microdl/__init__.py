@@ -42,7 +42,7 @@ from microdl._sparse import *
 from microdl._tensor import Tensor
 
 if _TYPE_CHECKING:
-    from microdl import linalg, serialization, utils
+    from microdl import linalg, optim, serialization, utils
     from microdl.serialization import load, save
 
 __version__ = "0.1.0"
@@ -53,7 +53,7 @@ absolute, divide, multiply, negative, subtract = abs, div, mul, neg, sub
 numel, is_floating_point, is_complex, detach = Tensor.numel, Tensor.is_floating_point, Tensor.is_complex, Tensor.detach
 
 # Imported on first use, to keep `import microdl` quick: each name, and the module that it comes from.
-_LAZY_MODULES = ["serialization", "utils", "linalg"]
+_LAZY_MODULES = ["serialization", "utils", "linalg", "optim"]
 _LAZY_NAMES: dict[str, str] = {
     "load": "serialization",
     "save": "serialization",
