@@ -42,7 +42,8 @@ from microdl._sparse import *
 from microdl._tensor import Tensor
 
 if _TYPE_CHECKING:
-    from microdl import linalg, optim, serialization, utils
+    from microdl import backends, linalg, optim, serialization, utils
+    from microdl._config import get_num_threads, set_num_threads, show_config
     from microdl.serialization import load, save
 
 __version__ = "0.1.0"
@@ -53,8 +54,11 @@ absolute, divide, multiply, negative, subtract = abs, div, mul, neg, sub
 numel, is_floating_point, is_complex, detach = Tensor.numel, Tensor.is_floating_point, Tensor.is_complex, Tensor.detach
 
 # Imported on first use, to keep `import microdl` quick: each name, and the module that it comes from.
-_LAZY_MODULES = ["serialization", "utils", "linalg", "optim"]
+_LAZY_MODULES = ["backends", "serialization", "utils", "linalg", "optim"]
 _LAZY_NAMES: dict[str, str] = {
+    "get_num_threads": "_config",
+    "set_num_threads": "_config",
+    "show_config": "_config",
     "load": "serialization",
     "save": "serialization",
 }

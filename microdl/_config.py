@@ -1,0 +1,33 @@
+"""What microdl found on this machine, and the thread count."""
+
+import platform
+import sys
+
+import numpy as np
+
+from microdl._kernels.cpu import pool, runtime
+
+
+def get_num_threads() -> int:
+    """The number of threads that the CPU kernels use."""
+    return runtime.get_num_threads()
+
+
+def set_num_threads(count: int, /) -> None:
+    """Set the number of threads that the CPU kernels use. A forked child always has one."""
+    runtime.set_num_threads(count)
+
+
+def show_config() -> None:
+    """Print the versions, the instruction set and the threads in use: the first thing a bug report needs."""
+    in_use, idle, limit = (f"{size / 2**20:,.0f} MiB" for size in pool.usage())
+    rows = {
+        "microdl": sys.modules["microdl"].__version__,
+        "Python": f"{platform.python_version()} with NumPy {np.__version__}",
+        "platform": platform.platform(),
+        "instruction set": f"{runtime.get_isa()} (MICRODL_ISA may be {', '.join(runtime.INSTRUCTION_SETS)})",
+        "threads": f"{get_num_threads()} ({'OpenMP' if runtime.OPENMP else 'built WITHOUT OpenMP'})",
+        "buffer pool": f"{in_use} in use, {idle} idle of at most {limit}",
+    }
+    for name, value in rows.items():
+        print(f"{name + ':':17}{value}")
