@@ -220,7 +220,7 @@ def new(constructor: Callable[..., Tensor]) -> Callable[..., Tensor]:
 def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
     """The identity matrix, or its n by m corner."""
     shape = integers("eye", (n, n if m is None else m))
-    return build("eye", shape, lambda xp, dtype: np.eye(*shape).astype(dtype), **options)
+    return build("eye", shape, lambda xp, dtype: np.eye(shape[0], shape[1]).astype(dtype), **options)
 
 
 @public

@@ -29,7 +29,7 @@ def construct(args: tuple[Any, ...], dtype: _dtype.dtype, device: DeviceLike | N
     if len(args) != 1 or isinstance(args[0], Size) or not hasattr(args[0], "__len__"):
         return empty(*args or (0,), dtype=dtype, device=device)
     convert = tensor if isinstance(args[0], (list, tuple, range)) else as_tensor
-    return convert(args[0], dtype=dtype, device=device)  # type: ignore[operator]
+    return convert(args[0], dtype=dtype, device=device)
 
 
 class TypedConstructor:

@@ -24,6 +24,8 @@ _STATE_FIELDS, _FIELD_BYTES = 5, 16
 class Generator:
     """A stream of random numbers (PCG64). The stream is microdl's own, not PyTorch's."""
 
+    _stream: np.random.Generator | None
+
     def __init__(self, device: DeviceLike = "cpu") -> None:
         self.device = Device(device)
         self.manual_seed(0)
@@ -37,7 +39,7 @@ class Generator:
     def manual_seed(self, seed: int) -> Generator:
         """Restart the stream from `seed`."""
         self._seed = operator.index(seed) % 2**64
-        self._stream: np.random.Generator | None = None
+        self._stream = None
         return self
 
     def seed(self) -> int:

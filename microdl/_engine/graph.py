@@ -109,7 +109,8 @@ class OpNode(Node):
 
     def backward(self, gradient: Tensor, wanted: Sequence[bool] | None, expendable: bool) -> Sequence[Tensor | None]:
         sources = self.sources if wanted is None else tuple(itertools.compress(self.sources, wanted))
-        values, results = self.saved(), NotImplemented
+        values = self.saved()
+        results: Any = NotImplemented
         plain = state.grad_enabled or state.levels or (state.observer is not None and state.observer.plain)
         if self.plan.backward_kernel is not None and not plain:
             results = self._native(self.plan.backward_kernel, values, gradient, sources, expendable)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from microdl._dtype import can_cast
 from microdl._engine.state import state
-from microdl._engine.variable import Memory, Variable, View, array_of, is_tensor, wrap
+from microdl._engine.variable import Memory, View, array_of, is_tensor, wrap
 from microdl._errors import DTypeError, ShapeError
 from microdl._kernels.backend import META
 
@@ -97,7 +97,7 @@ def _protected(target: Tensor, op: Op, args: tuple[Any, ...], followed: bool) ->
         read = plan.recipe(tuple(bool(state.levels) or args[place]._requires_grad for place in plan.operands)).kept
     return tuple(
         arg.clone()
-        if isinstance(arg, Variable) and arg._memory is target._memory and (arg is not target or place in read)
+        if is_tensor(arg) and arg._memory is target._memory and (arg is not target or place in read)
         else arg
         for place, arg in enumerate(args)
     )

@@ -102,15 +102,14 @@ def masked_fill(input: Tensor, mask: Tensor, value: Tensor | float) -> Tensor:
     return _where(mask, value.to(input.dtype) if is_tensor(value) else input.dtype.numpy.type(value).item(), input)
 
 
-def clamp(
-    input: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None, *, out: Tensor | None = None
-) -> Tensor:
+@public
+def clamp(input: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
     """Limit each element to [min, max]. Where min > max, max wins."""
     if max is not None:
-        return clamp_max(input if min is None else clamp_min(input, min), max, out=out)
+        return clamp_max(input if min is None else clamp_min(input, min), max)
     if min is None:
         raise ShapeError("clamp needs min, max or both, got neither")
-    return clamp_min(input, min, out=out)
+    return clamp_min(input, min)
 
 
 @public

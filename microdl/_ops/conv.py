@@ -56,19 +56,19 @@ def _bias_grad_shape(grad: Shape, geometry: ConvGeometry) -> Shape:
     return grad[1:2]
 
 
-conv: bilinear = bilinear(
+conv = bilinear(
     "conv", None, _conv_shape, floating=True,
     input=lambda g, weight, geometry: conv_input_grad(g, weight, None, geometry),
     weight=lambda g, input, geometry: conv_weight_grad(input, g, geometry),
     bias=lambda g, geometry: conv_bias_grad(g, geometry),
 )  # fmt: skip
-conv_input_grad: bilinear = bilinear(
+conv_input_grad = bilinear(
     "conv_input_grad", None, _input_grad_shape, floating=True,
     grad=lambda g, weight, geometry: conv(g, weight, None, geometry),
     weight=lambda g, grad, geometry: conv_weight_grad(g, grad, geometry),
     bias=lambda g, geometry: conv_bias_grad(g, geometry),
 )  # fmt: skip
-conv_weight_grad: bilinear = bilinear(
+conv_weight_grad = bilinear(
     "conv_weight_grad", None, _weight_grad_shape, floating=True,
     input=lambda g, grad, geometry: conv_input_grad(grad, g, None, geometry),
     grad=lambda g, input, geometry: conv(input, g, None, geometry),

@@ -31,7 +31,7 @@ _cat = linear(
     "cat", lambda xp, axis, lengths, *tensors: xp.concatenate(tensors, axis), _cat_shape,
     tensors=lambda g, axis, lengths, position: g.narrow(axis, sum(lengths[:position]), lengths[position]),
 )  # fmt: skip
-_flip: linear = linear(
+_flip = linear(
     "flip", lambda xp, input, axes: xp.flip(input, axes).copy("K"), same_shape, input=lambda g, axes: _flip(g, axes)
 )
 

@@ -120,7 +120,7 @@ def _eigen_rule(g: Tensor, result: Tensor) -> Tensor:
 symmetric_eigen = _matrix_op(
     "eigh", _eigen_kernel, lambda shape: (*shape[:-2], shape[-1] + 1, shape[-1]), input=_eigen_rule
 )
-_inverse: general = _matrix_op(
+_inverse = _matrix_op(
     "inverse", lambda xp, input: xp.linalg.inv(input), lambda shape: shape,
     input=lambda g, result: -result.mT @ g @ result.mT,
 )  # fmt: skip
@@ -135,7 +135,7 @@ _cholesky = _matrix_op(
     "cholesky", lambda xp, input: xp.linalg.cholesky(input), lambda shape: shape, input=_cholesky_rule
 )
 pseudo_inverse = general("pinv", _pinverse_kernel, _pinverse_shape, floating=True, input=_pinverse_rule)
-_cholesky_solve: general = general(
+_cholesky_solve = general(
     "cholesky_solve", _solve_kernel, _solve_shape, floating=True,
     input=lambda g, factor: _cholesky_solve(g, factor), factor=_factor_rule,
 )  # fmt: skip

@@ -35,7 +35,7 @@ def _linear_kernel(xp: Any, input: Array, weight: Array, bias: Array | None) -> 
     return input @ weight.T if bias is None else input @ weight.T + bias
 
 
-_matmul: bilinear = bilinear(
+_matmul = bilinear(
     "matmul", lambda xp, input, other: input @ other, _matmul_shape,
     input=lambda g, other: _matmul(g, other.mT),
     other=lambda g, input: _matmul(input.mT, g),

@@ -72,7 +72,7 @@ def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tens
 
 
 @public
-def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
+def max(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
     """The largest element; (values, indices) along `dim`; or, given another tensor, the elementwise maximum."""
     if is_tensor(dim) or other is not None:
         return maximum(input, dim if other is None else other)
@@ -80,7 +80,7 @@ def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False, *
 
 
 @public
-def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
+def min(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
     """The smallest element; (values, indices) along `dim`; or, given another tensor, the elementwise minimum."""
     if is_tensor(dim) or other is not None:
         return minimum(input, dim if other is None else other)

@@ -65,7 +65,7 @@ _sum = linear(
 _amax = general("amax", lambda xp, input, axes, keepdim: input.max(axes, keepdims=keepdim), picked, input=_extreme_rule)
 _amin = general("amin", lambda xp, input, axes, keepdim: input.min(axes, keepdims=keepdim), picked, input=_extreme_rule)
 _norm = general("norm", _norm_kernel, reduced, floating=True, input=_norm_rule)
-_cumsum: linear = linear(
+_cumsum = linear(
     "cumsum", lambda xp, input, axis: input.cumsum(axis), same_shape,
     input=lambda g, axis: _cumsum(g.flip(axis), axis).flip(axis),
 )  # fmt: skip

@@ -10,6 +10,7 @@ from microdl import _dtype
 from microdl._creation import arange, as_tensor, tensor
 from microdl._engine import ViewOp, is_tensor, values_of
 from microdl._errors import DTypeError, ShapeError
+from microdl._kernels.backend import Array
 from microdl._ops.compare import check_mask
 from microdl._ops.conventions import public
 from microdl._ops.gather import add_at, index_select, put_at
@@ -41,24 +42,29 @@ def _unfold_shape(input: Shape, size: int, step: int) -> Shape:
     return (*input[:-1], (input[-1] - size) // step + 1, size)
 
 
-def _windows(xp: Any, length: int, size: int, step: int) -> Any:
-    return xp.arange(0, length - size + 1, step)[:, None] + xp.arange(size)
+def _diagonal_kernel(xp: Any, input: Array, offset: int) -> Array:
+    *outer, row, column = input.strides
+    corner = input[..., max(-offset, 0) :, max(offset, 0) :]
+    return xp.lib.stride_tricks.as_strided(corner, _diagonal_shape(input.shape, offset), (*outer, row + column))
+
+
+def _unfold_kernel(xp: Any, input: Array, size: int, step: int) -> Array:
+    *outer, last = input.strides
+    return xp.lib.stride_tricks.as_strided(input, _unfold_shape(input.shape, size, step), (*outer, step * last, last))
 
 
 def _unfold_rule(g: Tensor, source: Any, size: int, step: int) -> Tensor:
-    windows = as_tensor(_windows(np, source.shape[-1], size, step), device=g.device)
+    windows = arange(source.shape[-1], device=g.device).unfold(0, size, step)
     return add_at(g.new_zeros(source.shape), g, g.ndim - 2, False, windows)
 
 
-_diagonal = ViewOp(  # of the last two axes
-    "diagonal", lambda xp, input, offset: input.diagonal(offset, -2, -1).copy(), _diagonal_shape,
+# These work on the last axes.
+_diagonal = ViewOp(
+    "diagonal", _diagonal_kernel, _diagonal_shape,
     put_back=lambda parent, view, offset: (put_at, (parent, view, *_diagonal_positions(view, offset))),
     input=lambda g, source, offset: put_at(g.new_zeros(source.shape), g, *_diagonal_positions(g, offset)),
 )  # fmt: skip
-_unfold = ViewOp(  # of the last axis
-    "unfold", lambda xp, input, size, step: input[..., _windows(xp, input.shape[-1], size, step)], _unfold_shape,
-    put_back=None, input=_unfold_rule,
-)  # fmt: skip
+_unfold = ViewOp("unfold", _unfold_kernel, _unfold_shape, put_back=None, input=_unfold_rule)
 
 
 @public
@@ -165,7 +171,8 @@ def unique(
     dim: int | None = None,
 ) -> Any:
     """The distinct elements or slices, sorted; optionally also where each input went, and how many went to each."""
-    found = np.unique(values_of(input), False, return_inverse, return_counts, dim, equal_nan=False)
+    extras: Any = {"return_inverse": return_inverse, "return_counts": return_counts}
+    found = np.unique(values_of(input), axis=dim, equal_nan=False, **extras)
     if not (return_inverse or return_counts):
         return tensor(found, device=input.device)
     return tuple(tensor(part, device=input.device) for part in found)

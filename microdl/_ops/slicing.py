@@ -55,13 +55,13 @@ def _scatter_kernel(xp: Any, input: Array, source: Array, bounds: Bounds, *, out
     return result
 
 
-take_slice: ViewOp = ViewOp(
+take_slice = ViewOp(
     "slice", lambda xp, input, bounds: input[_subscript(bounds)], _slice_shape,
     put_back=lambda parent, view, bounds: (slice_scatter, (parent, view, bounds)),
     input=lambda g, source, bounds: embed(g, source.shape, bounds),
 )  # fmt: skip
 embed = linear("embed", _embed_kernel, _embed_shape, input=lambda g, bounds: take_slice(g, bounds))
-slice_scatter: linear = linear(
+slice_scatter = linear(
     "slice_scatter", _scatter_kernel, lambda input, source, bounds: _embed_shape(source, input, bounds),
     input=lambda g, bounds: slice_scatter(g, g.new_zeros(_slice_shape(g._array.shape, bounds)), bounds),
     source=lambda g, bounds: take_slice(g, bounds),

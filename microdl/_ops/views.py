@@ -44,12 +44,12 @@ def _inverse(axes: Shape) -> Shape:
     return tuple(sorted(range(len(axes)), key=axes.__getitem__))
 
 
-_reshape: ViewOp = ViewOp(
+_reshape = ViewOp(
     "reshape", lambda xp, input, shape: input.reshape(shape), _reshape_shape,
     put_back=lambda parent, view, shape: (overwrite, (parent, _reshape(view, parent._array.shape))),
     input=lambda g, source: _reshape(g, source.shape),
 )  # fmt: skip
-_permute: ViewOp = ViewOp(
+_permute = ViewOp(
     "permute", lambda xp, input, axes: input.transpose(axes), _permute_shape,
     put_back=lambda parent, view, axes: (overwrite, (parent, _permute(view, _inverse(axes)))),
     input=lambda g, axes: _permute(g, _inverse(axes)),
