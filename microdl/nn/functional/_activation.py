@@ -1,0 +1,120 @@
+"""The activations that are formulas in other ops."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+
+from microdl import _dtype
+from microdl._errors import ShapeError
+from microdl._ops import softmax as _softmax
+from microdl._ops.activation import elu, hardtanh, leaky_relu, relu
+from microdl._ops.compare import where
+from microdl._sampling import rand_like
+from microdl._tensor import Tensor
+from microdl.nn.functional._variants import in_place
+
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805  # Klambauer et al., 2017
+
+
+def _apply(formula: Callable[[Tensor], Tensor], input: Tensor, inplace: bool) -> Tensor:
+    return input.copy_(formula(input.clone())) if inplace else formula(input)
+
+
+def relu6(input: Tensor, inplace: bool = False) -> Tensor:
+    """input, limited to [0, 6]."""
+    return hardtanh(input, 0.0, 6.0, inplace)
+
+
+def selu(input: Tensor, inplace: bool = False) -> Tensor:
+    """The scaled `elu` that keeps activations at mean 0 and variance 1."""
+    return _apply(lambda x: _SELU_SCALE * elu(x, _SELU_ALPHA), input, inplace)
+
+
+def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """input where it is positive, and alpha * (exp(input / alpha) - 1) elsewhere."""
+    if not alpha:
+        raise ShapeError("celu needs an alpha other than 0")
+    return _apply(lambda x: where(x > 0, x, alpha * (x.clamp_max(0) / alpha).expm1()), input, inplace)
+
+
+def prelu(input: Tensor, weight: Tensor) -> Tensor:
+    """`leaky_relu` with a learned slope: one in all, or one for each channel (axis 1)."""
+    channels = input.shape[1] if input.ndim > 1 else 1
+    if weight.ndim > 1 or weight.numel() not in (1, channels):
+        raise ShapeError(f"prelu needs 1 or {channels} slopes for input {tuple(input.shape)}, got {tuple(weight.shape)}")
+    slopes = weight.view(-1, *[1] * (input.ndim - 2)) if input.ndim else weight.view(())
+    return where(input > 0, input, input * slopes)
+
+
+def rrelu(
+    input: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, inplace: bool = False
+) -> Tensor:
+    """`leaky_relu` with slopes drawn from [lower, upper) in training, and their mean otherwise."""
+    if not training:
+        return leaky_relu(input, (lower + upper) / 2, inplace)
+    return _apply(lambda x: where(x > 0, x, x * (lower + (upper - lower) * rand_like(x))), input, inplace)
+
+
+def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
+    """input where it is above `threshold`, and `value` elsewhere."""
+    return _apply(lambda x: x.masked_fill(x <= threshold, value), input, inplace)
+
+
+def glu(input: Tensor, dim: int = -1) -> Tensor:
+    """The first half along `dim` times the sigmoid of the second."""
+    if input.size(dim) % 2:
+        raise ShapeError(f"glu needs an even size along dim {dim}, got shape {tuple(input.shape)}")
+    values, gates = input.chunk(2, dim)
+    return values * gates.sigmoid()
+
+
+def softsign(input: Tensor) -> Tensor:
+    """input / (1 + |input|)."""
+    return input / (1 + input.abs())
+
+
+def tanhshrink(input: Tensor) -> Tensor:
+    """input - tanh(input)."""
+    return input - input.tanh()
+
+
+def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+    """input, with 0 where its magnitude is at most `lambd`."""
+    return input.masked_fill(input.abs() <= lambd, 0)
+
+
+def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+    """input, moved toward 0 by `lambd` but not past it."""
+    if lambd < 0:
+        raise ShapeError(f"softshrink needs a lambd of at least 0, got {lambd}")
+    return input - input.clamp(-lambd, lambd)
+
+
+def _softmax_dim(name: str, input: Tensor, dim: int | None, stacklevel: int) -> int:
+    if dim is None:
+        dim = 0 if input.ndim in (0, 1, 3) else 1
+        warnings.warn(f"{name} with no dim is deprecated; pass dim={dim}", stacklevel=stacklevel)
+    return dim
+
+
+def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: _dtype.dtype | None = None) -> Tensor:
+    """exp(input), scaled to sum to 1 along `dim`."""
+    return _softmax.softmax(input, _softmax_dim("softmax", input, dim, _stacklevel), dtype=dtype)
+
+
+def softmin(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: _dtype.dtype | None = None) -> Tensor:
+    """softmax(-input)."""
+    return _softmax.softmax(-input, _softmax_dim("softmin", input, dim, _stacklevel), dtype=dtype)
+
+
+def log_softmax(
+    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: _dtype.dtype | None = None
+) -> Tensor:
+    """log(softmax(input)), without overflow."""
+    return _softmax.log_softmax(input, _softmax_dim("log_softmax", input, dim, _stacklevel), dtype=dtype)
+
+
+relu_, leaky_relu_, hardtanh_, elu_, selu_, celu_, rrelu_, threshold_ = map(
+    in_place, (relu, leaky_relu, hardtanh, elu, selu, celu, rrelu, threshold)
+)

@@ -1,0 +1,82 @@
+"""Convolution, pooling and normalisation under their public names, with the variants that are formulas in them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from microdl import _dtype
+from microdl._errors import ShapeError
+from microdl._ops import conv, norm, pool
+from microdl._ops.conv import Ints
+from microdl._ops.join import constant_pad
+from microdl._size import integers, per_axis
+from microdl._tensor import Tensor
+from microdl.nn.functional._variants import by_rank, check_rank, renamed
+
+
+def _max_unpooling(
+    rank: int,
+    input: Tensor,
+    indices: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    output_size: Sequence[int] | None = None,
+) -> Tensor:
+    """Put the maxima of `rank`-D max pooling back at their `indices`, with zeros elsewhere."""
+    name = f"max_unpool{rank}d"
+    check_rank(name, input, rank + 1, rank + 2)
+    if indices.shape != input.shape:
+        raise ShapeError(f"{name} needs indices shaped like its input {tuple(input.shape)}, got {tuple(indices.shape)}")
+    options = (per_axis(name, "option", each, rank) for each in (kernel_size, stride or kernel_size, padding))
+    axes = zip(input.shape[-rank:], *options, strict=True)
+    usual = [(size - 1) * step + kernel - 2 * margin for size, kernel, step, margin in axes]
+    space = usual if output_size is None else per_axis(name, "output_size", output_size[-rank:], rank)
+    zeros = input.new_zeros((*input.shape[:-rank], math.prod(space)))
+    return zeros.scatter(-1, indices.flatten(-rank), input.flatten(-rank)).unflatten(-1, space)
+
+
+def _power_pooling(
+    rank: int, input: Tensor, norm_type: float, kernel_size: Ints, stride: Ints | None = None, ceil_mode: bool = False
+) -> Tensor:
+    """sum(input ** norm_type) ** (1 / norm_type) over each `rank`-D window."""
+    taps = math.prod(per_axis(f"lp_pool{rank}d", "kernel_size", kernel_size, rank))
+    sums = pool.avg_pooling(rank, input**norm_type, kernel_size, stride, 0, ceil_mode) * taps
+    return sums.masked_fill(sums == 0, 0) ** (1 / norm_type)  # the mask stops the infinite slope at 0
+
+
+def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:
+    """input / (k + alpha * the mean square over `size` neighbouring channels) ** beta."""
+    if input.ndim < 3:
+        raise ShapeError(f"local_response_norm needs an input (N, C, *space), got {tuple(input.shape)}")
+    squares = constant_pad(input.square().movedim(1, -1), (size // 2, (size - 1) // 2))
+    return input / (k + alpha * squares.unfold(-1, size, 1).mean(-1).movedim(-1, 1)) ** beta
+
+
+def rms_norm(input: Tensor, normalized_shape: Ints, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
+    """Divide by the root mean square over the last axes, which have `normalized_shape`, then scale each element."""
+    shape = integers("rms_norm", (normalized_shape,))
+    if not shape or input.shape[-len(shape) :] != shape or (weight is not None and weight.shape != shape):
+        found = f"{tuple(input.shape)} and {None if weight is None else tuple(weight.shape)}"
+        raise ShapeError(f"rms_norm needs an input that ends in {shape} and a weight of that shape, got {found}")
+    wide = input.float() if input.dtype in _dtype.HALF_TYPES else input
+    squares = wide.square().mean(tuple(range(-len(shape), 0)), True)
+    result = wide * (squares + (_dtype.finfo(wide.dtype).eps if eps is None else eps)).rsqrt()
+    return (result if weight is None else result * weight).to(input.dtype)
+
+
+conv1d, conv2d, conv3d = by_rank("conv", conv.convolution)
+conv_transpose1d, conv_transpose2d, conv_transpose3d = by_rank("conv_transpose", conv.transposed_convolution)
+
+max_pool1d, max_pool2d, max_pool3d = by_rank("max_pool", pool.max_pooling)
+avg_pool1d, avg_pool2d, avg_pool3d = by_rank("avg_pool", pool.avg_pooling)
+adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = by_rank("adaptive_max_pool", pool.adaptive_max_pooling)
+adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = by_rank("adaptive_avg_pool", pool.adaptive_avg_pooling)
+max_unpool1d, max_unpool2d, max_unpool3d = by_rank("max_unpool", _max_unpooling)
+lp_pool1d, lp_pool2d, lp_pool3d = by_rank("lp_pool", _power_pooling)
+
+batch_norm = renamed("batch_norm", norm.batch_normalization)
+instance_norm = renamed("instance_norm", norm.instance_normalization)
+group_norm = renamed("group_norm", norm.group_normalization)
+layer_norm = renamed("layer_norm", norm.layer_normalization)

@@ -1,0 +1,53 @@
+"""What the layers have in common."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar
+
+from microdl._tensor import Tensor
+from microdl.nn.modules.module import Module
+
+
+def _ntuple(count: int, value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, Iterable) else (value,) * count
+
+
+_single, _pair, _triple = (functools.partial(_ntuple, count) for count in (1, 2, 3))
+
+
+class _Layer(Module):
+    """A function with its options kept as attributes: `class Tanh(_Layer, function=F.tanh)`.
+
+    Calling the layer calls the function with the options' current values.
+    """
+
+    _function: ClassVar[Callable[..., Any]]
+
+    def __init_subclass__(cls, function: Callable[..., Any] | None = None, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if function is not None:
+            cls._function = staticmethod(function)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._option_names: tuple[str, ...] = ()
+
+    def _keep(self, **options: Any) -> None:
+        self._option_names += tuple(options)
+        for name, value in options.items():
+            setattr(self, name, value)
+
+    def _options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._option_names}
+
+    def forward(self, input: Tensor) -> Any:
+        return self._function(input, **self._options())
+
+    def extra_repr(self) -> str:
+        return ", ".join(
+            f"{name}={value!r}"
+            for name, value in self._options().items()
+            if value is not None and value is not False and not isinstance(value, Tensor)
+        )
