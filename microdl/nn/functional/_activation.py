@@ -42,7 +42,9 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
     """`leaky_relu` with a learned slope: one in all, or one for each channel (axis 1)."""
     channels = input.shape[1] if input.ndim > 1 else 1
     if weight.ndim > 1 or weight.numel() not in (1, channels):
-        raise ShapeError(f"prelu needs 1 or {channels} slopes for input {tuple(input.shape)}, got {tuple(weight.shape)}")
+        raise ShapeError(
+            f"prelu needs 1 or {channels} slopes for input {tuple(input.shape)}, got {tuple(weight.shape)}"
+        )
     slopes = weight.view(-1, *[1] * (input.ndim - 2)) if input.ndim else weight.view(())
     return where(input > 0, input, input * slopes)
 

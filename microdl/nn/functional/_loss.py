@@ -8,8 +8,8 @@ from microdl._engine import is_tensor
 from microdl._errors import ShapeError
 from microdl._ops.activation import logsigmoid, relu
 from microdl._ops.compare import where
-from microdl._ops.softmax import class_cross_entropy, class_nll, log_softmax
 from microdl._ops.entropy import binary_entropy
+from microdl._ops.softmax import class_cross_entropy, class_nll, log_softmax
 from microdl._size import broadcast
 from microdl._tensor import Tensor
 from microdl.nn.functional._distance import cosine_similarity, pairwise_distance
@@ -27,7 +27,9 @@ def reduction_of(size_average: bool | None, reduce: bool | None, reduction: str)
 def _reduce(losses: Tensor, reduction: str, weight: Tensor | None = None, weighted_mean: bool = False) -> Tensor:
     if weight is not None:
         if broadcast("a loss's weight", losses.shape, weight.shape) != losses.shape:
-            raise ShapeError(f"a loss needs a weight that broadcasts to {tuple(losses.shape)}, got {tuple(weight.shape)}")
+            raise ShapeError(
+                f"a loss needs a weight that broadcasts to {tuple(losses.shape)}, got {tuple(weight.shape)}"
+            )
         losses = losses * weight
     if reduction == "mean":
         return losses.sum() / weight.expand_as(losses).sum() if weighted_mean and weight is not None else losses.mean()
@@ -40,7 +42,9 @@ def _check_pair(name: str, input: Tensor, target: Tensor, may_broadcast: bool = 
     if not (is_tensor(input) and is_tensor(target)):
         raise TypeError(f"{name} needs Tensors, got {type(input).__name__} and {type(target).__name__}")
     if input.shape != target.shape:
-        message = f"{name} got a target size {tuple(target.shape)} that is different to the input size {tuple(input.shape)}"
+        message = (
+            f"{name} got a target size {tuple(target.shape)} that is different to the input size {tuple(input.shape)}"
+        )
         if not may_broadcast:
             raise ShapeError(message)
         broadcast(name, tuple(input.shape), tuple(target.shape))

@@ -77,7 +77,9 @@ def _patches(like: Tensor, space: Shape, kernel_size: Ints, *options: Ints) -> t
     padded = tuple(size + 2 * margin for size, margin in zip(space, padding, strict=True))
     positions = arange(math.prod(padded), device=like.device).view(padded)
     for axis in (0, 1):
-        positions = positions.unfold(axis, (kernel[axis] - 1) * dilation[axis] + 1, stride[axis])[..., :: dilation[axis]]
+        positions = positions.unfold(axis, (kernel[axis] - 1) * dilation[axis] + 1, stride[axis])[
+            ..., :: dilation[axis]
+        ]
     return positions.reshape(-1, math.prod(kernel)).t(), padded, [padding[1], padding[1], padding[0], padding[0]]
 
 

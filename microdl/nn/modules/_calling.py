@@ -11,7 +11,6 @@ if TYPE_CHECKING:
     from microdl.nn.modules.module import Module
 
 
-
 class Hook(NamedTuple):
     """A user's function and how it wants to be called."""
 
@@ -71,5 +70,3 @@ def call_with_hooks(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any
 def _after(hook: Hook, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
     changed = hook.function(module, args, kwargs, output) if hook.with_kwargs else hook.function(module, args, output)
     return output if changed is None else changed
-
-

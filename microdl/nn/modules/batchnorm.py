@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from microdl import _dtype
-from microdl._creation import empty, ones, zeros
+from microdl._creation import ones, zeros
 from microdl._device import DeviceLike
-from microdl._errors import ShapeError
 from microdl._tensor import Tensor
 from microdl.nn import functional as F
 from microdl.nn.functional._variants import check_rank

@@ -5,7 +5,7 @@ from __future__ import annotations
 from microdl._tensor import Tensor
 from microdl.nn import functional as F
 from microdl.nn.functional._loss import reduction_of
-from microdl.nn.modules.utils import _Layer
+from microdl.nn.modules.utils import _Wrapper
 
 __all__ = [
     "BCELoss", "BCEWithLogitsLoss", "CosineEmbeddingLoss", "CrossEntropyLoss", "HuberLoss", "KLDivLoss", "L1Loss",
@@ -14,7 +14,7 @@ __all__ = [
 ]  # fmt: skip
 
 
-class _Loss(_Layer):
+class _Loss(_Wrapper):
     """The base of the losses."""
 
     def __init__(self, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean") -> None:
@@ -50,7 +50,7 @@ class _PairLoss(_Loss):
         super().__init__(size_average, reduce, reduction)
         self._keep(margin=margin)
 
-    def forward(self, input1: Tensor, input2: Tensor, target: Tensor) -> Tensor:
+    def forward(self, input1: Tensor, input2: Tensor, target: Tensor) -> Tensor:  # type: ignore[override]
         return self._function(input1, input2, target, **self._options())
 
 
@@ -177,5 +177,5 @@ class TripletMarginLoss(_Loss, function=F.triplet_margin_loss):
         super().__init__(size_average, reduce, reduction)
         self._keep(margin=margin, p=p, eps=eps, swap=swap)
 
-    def forward(self, anchor: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
+    def forward(self, anchor: Tensor, positive: Tensor, negative: Tensor) -> Tensor:  # type: ignore[override]
         return self._function(anchor, positive, negative, **self._options())

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from microdl._ops.conv import Ints
-from microdl._size import per_axis
 from microdl._tensor import Tensor
 from microdl.nn import functional as F
 from microdl.nn.modules.module import Module
@@ -69,37 +68,37 @@ class ConstantPad3d(_ConstantPadNd, rank=3):
     """Pad the last three axes with `value`."""
 
 
-class ReflectionPad1d(_PadNd, rank=1, mode='reflect'):
+class ReflectionPad1d(_PadNd, rank=1, mode="reflect"):
     """Pad the last axis with a mirror image."""
 
 
-class ReflectionPad2d(_PadNd, rank=2, mode='reflect'):
+class ReflectionPad2d(_PadNd, rank=2, mode="reflect"):
     """Pad the last two axes with a mirror image."""
 
 
-class ReflectionPad3d(_PadNd, rank=3, mode='reflect'):
+class ReflectionPad3d(_PadNd, rank=3, mode="reflect"):
     """Pad the last three axes with a mirror image."""
 
 
-class ReplicationPad1d(_PadNd, rank=1, mode='replicate'):
+class ReplicationPad1d(_PadNd, rank=1, mode="replicate"):
     """Pad the last axis by repeating the edge."""
 
 
-class ReplicationPad2d(_PadNd, rank=2, mode='replicate'):
+class ReplicationPad2d(_PadNd, rank=2, mode="replicate"):
     """Pad the last two axes by repeating the edge."""
 
 
-class ReplicationPad3d(_PadNd, rank=3, mode='replicate'):
+class ReplicationPad3d(_PadNd, rank=3, mode="replicate"):
     """Pad the last three axes by repeating the edge."""
 
 
-class CircularPad1d(_PadNd, rank=1, mode='circular'):
+class CircularPad1d(_PadNd, rank=1, mode="circular"):
     """Pad the last axis by wrapping around."""
 
 
-class CircularPad2d(_PadNd, rank=2, mode='circular'):
+class CircularPad2d(_PadNd, rank=2, mode="circular"):
     """Pad the last two axes by wrapping around."""
 
 
-class CircularPad3d(_PadNd, rank=3, mode='circular'):
+class CircularPad3d(_PadNd, rank=3, mode="circular"):
     """Pad the last three axes by wrapping around."""

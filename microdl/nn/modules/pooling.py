@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from microdl._ops.pool import Ints
 from microdl._tensor import Tensor
 from microdl.nn import functional as F
-from microdl.nn.modules.utils import _Layer
+from microdl.nn.modules.utils import _Layer, _Wrapper
 
 __all__ = [
     "AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AdaptiveAvgPool3d", "AdaptiveMaxPool1d", "AdaptiveMaxPool2d",
@@ -64,17 +64,19 @@ class _AdaptiveMaxPoolNd(_Layer):
         self._keep(output_size=output_size, return_indices=return_indices)
 
 
-class _MaxUnpoolNd(_Windowed):
+class _MaxUnpoolNd(_Wrapper):
     def __init__(self, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0) -> None:
-        super().__init__(kernel_size, stride)
-        self._keep(padding=padding)
+        super().__init__()
+        self._keep(kernel_size=kernel_size, stride=kernel_size if stride is None else stride, padding=padding)
 
     def forward(self, input: Tensor, indices: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
         return self._function(input, indices, output_size=output_size, **self._options())
 
 
 class _LPPoolNd(_Windowed):
-    def __init__(self, norm_type: float, kernel_size: Ints, stride: Ints | None = None, ceil_mode: bool = False) -> None:
+    def __init__(
+        self, norm_type: float, kernel_size: Ints, stride: Ints | None = None, ceil_mode: bool = False
+    ) -> None:
         super().__init__(kernel_size, stride)
         self._keep(norm_type=norm_type, ceil_mode=ceil_mode)
 

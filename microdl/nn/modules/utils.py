@@ -17,11 +17,8 @@ def _ntuple(count: int, value: Any) -> tuple[Any, ...]:
 _single, _pair, _triple = (functools.partial(_ntuple, count) for count in (1, 2, 3))
 
 
-class _Layer(Module):
-    """A function with its options kept as attributes: `class Tanh(_Layer, function=F.tanh)`.
-
-    Calling the layer calls the function with the options' current values.
-    """
+class _Wrapper(Module):
+    """A function with its options kept as attributes: `class Tanh(_Layer, function=F.tanh)`."""
 
     _function: ClassVar[Callable[..., Any]]
 
@@ -42,12 +39,16 @@ class _Layer(Module):
     def _options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._option_names}
 
-    def forward(self, input: Tensor) -> Any:
-        return self._function(input, **self._options())
-
     def extra_repr(self) -> str:
         return ", ".join(
             f"{name}={value!r}"
             for name, value in self._options().items()
             if value is not None and value is not False and not isinstance(value, Tensor)
         )
+
+
+class _Layer(_Wrapper):
+    """A function of one input. Calling the layer calls it with the options' current values."""
+
+    def forward(self, input: Tensor) -> Any:
+        return self._function(input, **self._options())

@@ -31,7 +31,9 @@ def get_total_norm(
     norms = [tensor.norm(float(norm_type)) for tensor in _listed(tensors)]
     total = stack(norms).norm(float(norm_type)) if norms else zeros(())
     if error_if_nonfinite and not math.isfinite(total):
-        raise RuntimeError(f"the total norm of order {norm_type} is non-finite ({float(total)}), so it cannot be clipped")
+        raise RuntimeError(
+            f"the total norm of order {norm_type} is non-finite ({float(total)}), so it cannot be clipped"
+        )
     return total
 
 
