@@ -59,6 +59,7 @@ _LAZY_NAMES: dict[str, str] = {
     "get_num_threads": "_config",
     "set_num_threads": "_config",
     "show_config": "_config",
+    "profile": "_profile",
     "load": "serialization",
     "save": "serialization",
 }

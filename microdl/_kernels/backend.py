@@ -25,6 +25,7 @@ class Backend:
     upload: Callable[[np.ndarray], Array]
     download: Callable[[Array], np.ndarray]
     address: Callable[[Array], int] = lambda array: array.ctypes.data
+    synchronize: Callable[[], None] = lambda: None  # waits for the kernels launched so far
     index: int | None = None
 
 
