@@ -5,6 +5,7 @@ from math import e, inf, nan, pi
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
+from microdl import distributed  # not lazy: under a launcher, it makes one rank's error end the job
 from microdl._creation import *
 from microdl._device import device
 from microdl._dtype import *
@@ -42,9 +43,10 @@ from microdl._sparse import *
 from microdl._tensor import Tensor
 
 if _TYPE_CHECKING:
-    from microdl import backends, linalg, optim, serialization, utils
+    from microdl import backends, linalg, optim, serialization, training, utils
     from microdl._config import get_num_threads, set_num_threads, show_config
     from microdl.serialization import load, save
+    from microdl.training import Trainer
 
 __version__ = "0.1.0"
 
@@ -54,12 +56,13 @@ absolute, divide, multiply, negative, subtract = abs, div, mul, neg, sub
 numel, is_floating_point, is_complex, detach = Tensor.numel, Tensor.is_floating_point, Tensor.is_complex, Tensor.detach
 
 # Imported on first use, to keep `import microdl` quick: each name, and the module that it comes from.
-_LAZY_MODULES = ["nn", "backends", "serialization", "utils", "linalg", "optim"]
+_LAZY_MODULES = ["nn", "backends", "serialization", "utils", "linalg", "optim", "training"]
 _LAZY_NAMES: dict[str, str] = {
     "get_num_threads": "_config",
     "set_num_threads": "_config",
     "show_config": "_config",
     "profile": "_profile",
+    "Trainer": "training",
     "load": "serialization",
     "save": "serialization",
 }

@@ -1,0 +1,169 @@
+"""This process's place in an MPI job, and the rule that no rank waits for ever.
+
+Before each collective the ranks meet and compare what they are about to do, and they meet once more at exit.
+A rank that has strayed or left early thus turns into an error on all of them, where MPI alone would hang.
+"""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+import signal
+import sys
+import time
+from types import TracebackType
+from typing import Any
+
+import numpy as np
+
+from microdl._kernels.cpu.machine import default_threads
+from microdl._kernels.cpu.runtime import get_num_threads, set_num_threads
+
+# Where launchers announce the number of ranks. Slurm comes last, because mpiexec may run inside one of its steps.
+_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+_PURPOSE_BYTES = 160
+_SPIN_SECONDS = 1e-3  # how long a waiting rank polls before it starts to sleep between polls
+
+
+class Job:
+    """A job of one process, in which every collective is trivial."""
+
+    rank = local_rank = 0
+    size = 1
+    timeout: float | None = None  # seconds to wait for the other ranks
+
+    def meet(self, purpose: str) -> None:
+        """Wait for all ranks, and raise unless all came for the same `purpose`."""
+
+    def gather(self, value: Any, purpose: str) -> list[Any]:
+        """Every rank's Python `value`, in rank order."""
+        return [value]
+
+    def share(self, value: Any, purpose: str, source: int = 0) -> Any:
+        """The Python `value` of rank `source`."""
+        return value
+
+    def reduce(self, array: np.ndarray, operation: str, purpose: str) -> None:
+        """Combine a contiguous array over all ranks, in place, by the MPI operation of that name."""
+
+    def broadcast(self, array: np.ndarray, source: int, purpose: str) -> None:
+        """Overwrite a contiguous array with that of rank `source`."""
+
+
+class _MpiJob(Job):
+    def __init__(self, announced: int) -> None:
+        try:
+            from mpi4py import MPI
+        except (ImportError, RuntimeError) as error:  # RuntimeError: mpi4py found no MPI library
+            raise RuntimeError(
+                f"a launcher started {announced} processes, but MPI cannot be loaded: "
+                f"pip install 'microdl[mpi]', and mpich too if the system has no MPI ({error})"
+            ) from error
+        self._mpi, self._world = MPI, MPI.COMM_WORLD.Dup()  # a channel apart from the user's own messages
+        self.rank, self.size = self._world.rank, self._world.size
+        if self.size != announced:
+            raise RuntimeError(
+                f"a launcher started {announced} processes, but MPI connects {self.size}: "
+                f"use the mpiexec that belongs to mpi4py's library, {MPI.get_vendor()[0]}"
+            )
+        self._share_cores()
+        atexit.register(self._leave, os.getpid())
+
+    def meet(self, purpose: str) -> None:
+        mine = np.array([purpose.encode()], f"S{_PURPOSE_BYTES}")
+        purposes = np.empty(self.size, mine.dtype)
+        request = self._world.Iallgather(mine.view(np.uint8), purposes.view(np.uint8))
+        start = time.monotonic()
+        while not request.Test():  # a blocking wait would spin on a core that a slower rank may need
+            waited = time.monotonic() - start
+            if self.timeout is not None and waited > self.timeout:
+                raise TimeoutError(f"rank {self.rank} waited {self.timeout:g} s for the others at: {purpose}")
+            if waited > _SPIN_SECONDS:
+                time.sleep(_SPIN_SECONDS / 10)
+        if (purposes != mine).any():
+            places = "; ".join(f"rank {rank} at: {text.decode()}" for rank, text in enumerate(purposes))
+            raise RuntimeError(f"the ranks are out of step, so every one of them stops. {places}")
+
+    def gather(self, value: Any, purpose: str) -> list[Any]:
+        self.meet(purpose)
+        return self._world.allgather(value)
+
+    def share(self, value: Any, purpose: str, source: int = 0) -> Any:
+        self.meet(f"{purpose} from rank {source}")
+        return self._world.bcast(value, source)
+
+    def reduce(self, array: np.ndarray, operation: str, purpose: str) -> None:
+        self.meet(f"{purpose} ({operation} of {array.dtype} {array.shape})")
+        self._world.Allreduce(self._mpi.IN_PLACE, array.reshape(-1), getattr(self._mpi, operation))
+
+    def broadcast(self, array: np.ndarray, source: int, purpose: str) -> None:
+        self.meet(f"{purpose} ({array.dtype} {array.shape} from rank {source})")
+        self._world.Bcast(array.reshape(-1).view(np.uint8), source)
+
+    def _share_cores(self) -> None:
+        """Divide the default threads among the ranks that may run on the same cores."""
+        host, cores = os.uname().nodename, os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
+        places = self.gather((host, cores), "start")
+        self.local_rank = sum(other == host for other, _ in places[: self.rank])
+        rivals = sum(other == host and bool(other_cores & cores) for other, other_cores in places)
+        if "OMP_NUM_THREADS" not in os.environ and get_num_threads() == default_threads():
+            set_num_threads(max(1, get_num_threads() // rivals))
+
+    def _leave(self, process: int) -> None:
+        if os.getpid() != process or self._mpi.Is_finalized():  # a forked child is no rank
+            return
+        self.timeout = None
+        try:
+            self.meet("the end of the script")
+        except RuntimeError as error:
+            sys.excepthook(type(error), error, None)
+            _end_job()
+
+
+def _announced_size() -> int:
+    """The number of processes that a launcher says it started; 1 with no launcher."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun: MPI will not connect these, and the error says so
+        return int(os.environ.get("WORLD_SIZE", 1))
+    return next((int(os.environ[name]) for name in _SIZE_VARIABLES if name in os.environ), 1)
+
+
+@functools.cache
+def current_job() -> Job:
+    """The job this process belongs to. Under a launcher, the first call connects to the other ranks."""
+    announced = _announced_size()
+    return _MpiJob(announced) if announced > 1 else Job()
+
+
+def is_connected() -> bool:
+    """Whether this process has joined other ranks."""
+    return current_job.cache_info().currsize > 0 and current_job().size > 1
+
+
+def _end_job() -> None:
+    """Bring every rank down."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    time.sleep(0.1)  # the launcher drops whatever output it has not yet passed on
+    job = current_job() if is_connected() else None
+    if isinstance(job, _MpiJob):
+        job._world.Abort(1)
+    # Before MPI starts, a launcher takes only death by a signal as a fault; after an exit, the rest wait for ever.
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _end_job_on_errors() -> None:
+    report, process = sys.excepthook, os.getpid()
+
+    def report_and_end(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        try:
+            report(kind, error, trace)
+        finally:
+            if os.getpid() == process:
+                _end_job()
+
+    sys.excepthook = report_and_end
+
+
+if _announced_size() > 1:  # at import, because a rank may fail before it first needs the others
+    _end_job_on_errors()

@@ -1,0 +1,114 @@
+"""How the Trainer reads data: in epochs that can start at any batch, shared out among the ranks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing
+from typing import Any, NamedTuple
+
+from microdl._device import device
+from microdl._tensor import Tensor
+from microdl.distributed._job import current_job
+from microdl.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+from microdl.utils.data._seeding import derive_seed
+
+WHY_EMPTY = "the dataset has no samples, drop_last left no batch, or an iterator is used up"
+
+
+class Part(NamedTuple):
+    """This rank's part of a global batch. It is empty when the data ends with fewer samples than there are ranks."""
+
+    batch: Any
+    samples: int
+
+
+class _Stream(IterableDataset[Any]):
+    """Any iterable of ready-made batches, as a dataset, so that it is seeded and shared out as a loader's are."""
+
+    def __init__(self, batches: Any) -> None:
+        self.batches = batches
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.batches)
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+
+class Feed:
+    """A DataLoader, or any other iterable of batches, read from a position: a seed, an epoch and a batch number."""
+
+    def __init__(self, data: Iterable[Any], share: bool, exact: bool = False) -> None:
+        """`share` divides the data among the ranks. `exact` avoids the samples that a DistributedSampler repeats."""
+        if isinstance(data, Tensor | Dataset) and not isinstance(data, IterableDataset):
+            raise TypeError(f"expected batches, got a {type(data).__name__}: wrap a dataset in a DataLoader")
+        if isinstance(data, DataLoader) and type(data).__iter__ is DataLoader.__iter__:
+            loader = data
+        else:
+            loader = DataLoader(_Stream(data), batch_size=None)
+        job = current_job()
+        if exact and job.size > 1 and isinstance(loader.sampler, DistributedSampler):
+            share = True
+            loader = DataLoader(
+                loader.dataset, loader.batch_size, num_workers=loader.num_workers, collate_fn=loader.collate_fn,
+                worker_init_fn=loader.worker_init_fn,
+            )  # fmt: skip
+        self.loader = loader
+        # Ranks whose data differ in length have plainly divided it themselves.
+        lengths = job.gather(_length(lambda: len(loader.dataset)), "comparing the data")
+        self.shared = share and len(set(lengths)) == 1
+        self._rank, self._ranks = (job.rank, job.size) if self.shared else (0, 1)
+        self.batches = _length(lambda: loader._step_count(self._ranks))  # in an epoch, if that is known
+        if not self.shared:
+            counts = job.gather(self.batches, "counting batches")
+            self.batches = None if None in counts else max(counts)
+
+    def steps(self, accumulate: int) -> int | None:
+        """The number of optimizer steps in an epoch, if it is known."""
+        return None if self.batches is None else math.ceil(self.batches / accumulate)
+
+    def parts(self, seed: int, epoch: int = 0, start: int = 0) -> Generator[Part, None, None]:
+        """This rank's part of each batch from number `start` on. Closing the generator ends the loader's workers."""
+        seed = seed if self.shared else derive_seed(seed, current_job().rank)
+        with closing(self.loader._steps(seed, epoch, start, self._rank, self._ranks)) as steps:
+            for batch, size, _ in steps:
+                ready_made = size and self.loader.batch_sampler is None
+                yield Part(batch, _count_samples(batch) if ready_made else size)
+
+
+def steps_per_epoch(data: Iterable[Any], accumulate: int = 1) -> int:
+    """How many optimizer steps the Trainer takes in an epoch of `data`, for sizing a per-batch schedule.
+
+    That is `len(data)` in one process without accumulation. Under MPI, every rank must call it.
+    """
+    steps = Feed(data, share=True).steps(accumulate)
+    if steps is None:
+        raise TypeError(f"the length of this {type(data).__name__} is not known")
+    return steps
+
+
+def moved(value: Any, where: device | str) -> Any:
+    """`value` with every tensor in it on the device `where`."""
+    if isinstance(value, Tensor):
+        return value.to(where)
+    if isinstance(value, dict):
+        return {key: moved(item, where) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [moved(item, where) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return value
+
+
+def _count_samples(batch: Any) -> int:
+    """The length of the first tensor in a batch."""
+    while isinstance(batch, Mapping | list | tuple) and batch:
+        batch = next(iter(batch.values() if isinstance(batch, Mapping) else batch))
+    return len(batch) if isinstance(batch, Tensor) and batch.dim() else 1
+
+
+def _length(measure: Callable[[], int]) -> int | None:
+    try:
+        return measure()
+    except TypeError:  # a stream with no __len__
+        return None

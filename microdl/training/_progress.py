@@ -1,0 +1,59 @@
+"""Showing how an epoch is going: a bar on a terminal, and plain lines in a log file."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from typing import Self
+
+from microdl.training._metrics import Averages
+
+_BAR_SECONDS = 0.25  # reading the averages waits for the device, so it is not done at every step
+_LOG_SECONDS = 60.0
+
+
+def describe(values: Mapping[str, float]) -> str:
+    """The values on one line."""
+    return "  ".join(f"{name} {value:.4g}" for name, value in values.items())
+
+
+class Progress:
+    """One pass over the data."""
+
+    def __init__(self, title: str, total: int | None, done: int, shown: bool) -> None:
+        from tqdm.auto import tqdm
+
+        tqdm.monitor_interval = 0  # its thread would make forking the loader's workers unsafe
+        self._bar = tqdm(
+            desc=title, total=total, initial=done, leave=False, dynamic_ncols=True, miniters=1,
+            disable=None if shown else True,  # None: unless stderr is a terminal
+            bar_format="{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]" if total else None,
+        )  # fmt: skip
+        self._title, self._total, self._done, self._shown = title, total, done, shown
+        self._samples = 0
+        self._started = self._reported = time.perf_counter()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._bar.close()
+
+    def speed(self) -> str:
+        """The images that all ranks have taken a second."""
+        return f"{self._samples / (time.perf_counter() - self._started):.0f} img/s"
+
+    def advance(self, batches: int, samples: int, averages: Averages) -> None:
+        """Count some batches, and report if it is time to."""
+        first = self._samples == 0
+        self._done += batches
+        self._samples += samples
+        waited = time.perf_counter() - self._reported
+        if self._shown and (waited > _LOG_SECONDS if self._bar.disable else first or waited > _BAR_SECONDS):
+            self._reported += waited
+            status = f"{describe(averages.local_means())}  {self.speed()}"
+            if self._bar.disable:
+                print(f"{self._title}  batch {self._done}/{self._total or '?'}  {status}", flush=True)
+            else:
+                self._bar.set_postfix_str(status)
+        self._bar.update(batches)
