@@ -43,7 +43,7 @@ from microdl._sparse import *
 from microdl._tensor import Tensor
 
 if _TYPE_CHECKING:
-    from microdl import backends, linalg, optim, serialization, training, utils
+    from microdl import backends, linalg, optim, serialization, training, utils, vision
     from microdl._config import get_num_threads, set_num_threads, show_config
     from microdl.serialization import load, save
     from microdl.training import Trainer
@@ -56,7 +56,7 @@ absolute, divide, multiply, negative, subtract = abs, div, mul, neg, sub
 numel, is_floating_point, is_complex, detach = Tensor.numel, Tensor.is_floating_point, Tensor.is_complex, Tensor.detach
 
 # Imported on first use, to keep `import microdl` quick: each name, and the module that it comes from.
-_LAZY_MODULES = ["nn", "backends", "serialization", "utils", "linalg", "optim", "training"]
+_LAZY_MODULES = ["vision", "nn", "backends", "serialization", "utils", "linalg", "optim", "training"]
 _LAZY_NAMES: dict[str, str] = {
     "get_num_threads": "_config",
     "set_num_threads": "_config",

@@ -8,7 +8,7 @@ import math
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from itertools import count, islice
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from microdl import _random
 from microdl.utils.data import _workers
@@ -95,7 +95,7 @@ class DataLoader(Generic[_Sample]):
         if batch_size is None and drop_last:
             raise ValueError("DataLoader: drop_last needs a batch_size")
 
-        self.dataset: Any = dataset
+        self.dataset = cast(Any, dataset)
         if isinstance(dataset, IterableDataset):
             sampler = dataset
         elif sampler is None:
