@@ -19,6 +19,7 @@ from microdl._engine import (
     set_grad_enabled,
 )
 from microdl._legacy import *
+from microdl._missing import missing as _no_such_name
 from microdl._ops.activation import relu
 from microdl._ops.arithmetic import *
 from microdl._ops.compare import *
@@ -40,11 +41,13 @@ from microdl._random import *
 from microdl._sampling import *
 from microdl._size import Size
 from microdl._sparse import *
+from microdl._switches import *
 from microdl._tensor import Tensor
 
 if _TYPE_CHECKING:
-    from microdl import backends, linalg, optim, serialization, training, utils, vision
+    from microdl import accelerator, amp, backends, cuda, linalg, mps, nn, optim, serialization, training, utils, vision
     from microdl._config import get_num_threads, set_num_threads, show_config
+    from microdl.amp import GradScaler, autocast
     from microdl.serialization import load, save
     from microdl.training import Trainer
 
@@ -56,13 +59,18 @@ absolute, divide, multiply, negative, subtract = abs, div, mul, neg, sub
 numel, is_floating_point, is_complex, detach = Tensor.numel, Tensor.is_floating_point, Tensor.is_complex, Tensor.detach
 
 # Imported on first use, to keep `import microdl` quick: each name, and the module that it comes from.
-_LAZY_MODULES = ["vision", "nn", "backends", "serialization", "utils", "linalg", "optim", "training"]
+_LAZY_MODULES = [
+    "accelerator", "amp", "backends", "cuda", "linalg", "mps", "nn", "optim", "serialization", "training", "utils",
+    "vision",
+]  # fmt: skip
 _LAZY_NAMES: dict[str, str] = {
     "get_num_threads": "_config",
     "set_num_threads": "_config",
     "show_config": "_config",
     "profile": "_profile",
     "Trainer": "training",
+    "GradScaler": "amp",
+    "autocast": "amp",
     "load": "serialization",
     "save": "serialization",
 }
@@ -76,7 +84,7 @@ def __getattr__(name: str) -> _Any:
     if name in _LAZY_NAMES:
         globals()[name] = getattr(_importlib.import_module(f"microdl.{_LAZY_NAMES[name]}"), name)
         return globals()[name]
-    raise AttributeError(f"module 'microdl' has no attribute {name!r}")
+    raise _no_such_name(__name__, name)
 
 
 def __dir__() -> list[str]:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from microdl import nn
+from microdl import _missing, nn
 from microdl._tensor import Tensor
 
 __all__ = ["BasicBlock", "Bottleneck", "ResNet", "resnet9", "resnet18", "resnet34", "resnet50"]
+__getattr__ = _missing.reporter(__name__)
 
 NormLayer = Callable[[int], nn.Module]
 

@@ -102,6 +102,11 @@ ACTIVATIONS = [
     functional("hardsigmoid", lambda x: (x / 6 + 0.5).clip(0, 1), WIDE),
     functional("hardswish", lambda x: x * (x / 6 + 0.5).clip(0, 1), WIDE),
     functional("logsigmoid", special.log_expit, WIDE),
+    functional(
+        "binary_cross_entropy",
+        lambda x, t: -np.mean(t * np.log(x) + (1 - t) * np.log(1 - x)),
+        *[Uniform((3, 4), 0.1, 0.9)] * 2,
+    ),
     Case(
         "leaky_relu_", lambda fw, x: fw.nn.functional.leaky_relu(x * 1, 0.2, True), lambda x: np.maximum(x, 0.2 * x), X
     ),

@@ -1,6 +1,7 @@
 """The layers and losses as plain functions, with their weights as arguments."""
 
 # isort: off
+from microdl import _missing
 from microdl._ops.activation import (
     elu, gelu, hardsigmoid, hardswish, hardtanh, leaky_relu, logsigmoid, mish, relu, silu, softplus,
 )  # fmt: skip
@@ -44,3 +45,4 @@ __all__ = [
     "selu_", "sigmoid", "silu", "smooth_l1_loss", "soft_margin_loss", "softmax", "softmin", "softplus", "softshrink",
     "softsign", "tanh", "tanhshrink", "threshold", "threshold_", "triplet_margin_loss", "unfold", "upsample",
 ]  # fmt: skip
+__getattr__ = _missing.reporter(__name__)

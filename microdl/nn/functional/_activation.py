@@ -117,6 +117,6 @@ def log_softmax(
     return _softmax.log_softmax(input, _softmax_dim("log_softmax", input, dim, _stacklevel), dtype=dtype)
 
 
-relu_, leaky_relu_, hardtanh_, elu_, selu_, celu_, rrelu_, threshold_ = map(
-    in_place, (relu, leaky_relu, hardtanh, elu, selu, celu, rrelu, threshold)
-)
+relu_, leaky_relu_, rrelu_ = in_place(relu), in_place(leaky_relu), in_place(rrelu)
+elu_, selu_, celu_ = in_place(elu), in_place(selu), in_place(celu)
+hardtanh_, threshold_ = in_place(hardtanh), in_place(threshold)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from microdl._engine import state
+from microdl._engine.state import state
 
 if TYPE_CHECKING:
     from microdl.nn.modules.module import Module

@@ -13,12 +13,6 @@ from microdl.nn.modules.module import Module
 from microdl.nn.modules.utils import _Layer
 from microdl.nn.parameter import Parameter
 
-__all__ = [
-    "CELU", "ELU", "GELU", "GLU", "SELU", "Hardshrink", "Hardsigmoid", "Hardswish", "Hardtanh", "LeakyReLU",
-    "LogSigmoid", "LogSoftmax", "Mish", "PReLU", "RReLU", "ReLU", "ReLU6", "SiLU", "Sigmoid", "Softmax", "Softmax2d",
-    "Softmin", "Softplus", "Softshrink", "Softsign", "Tanh", "Tanhshrink", "Threshold",
-]  # fmt: skip
-
 
 class _InPlace(_Layer):
     def __init__(self, inplace: bool = False) -> None:

@@ -12,8 +12,6 @@ from microdl.nn import functional as F
 from microdl.nn.functional._variants import check_rank
 from microdl.nn.modules.normalization import _Affine
 
-__all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "InstanceNorm1d", "InstanceNorm2d", "InstanceNorm3d"]
-
 
 class _NormBase(_Affine):
     _ranks: ClassVar[tuple[int, ...]] = ()
@@ -57,7 +55,7 @@ class _NormBase(_Affine):
     def _check_input_dim(self, input: Tensor) -> None:
         check_rank(type(self).__name__, input, *self._ranks)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         if self.num_batches_tracked is not None and f"{prefix}running_mean" in state_dict:
             # Many published weights are older than this counter.
             state_dict.setdefault(f"{prefix}num_batches_tracked", zeros((), dtype=_dtype.int64))

@@ -11,8 +11,6 @@ from microdl.nn.modules._members import CHILD, PARAMETER, Members
 from microdl.nn.modules.module import Module
 from microdl.nn.parameter import Parameter
 
-__all__ = ["ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequential"]
-
 
 class _Container(Module):
     _holds: ClassVar[str] = CHILD

@@ -15,8 +15,6 @@ from microdl.nn import functional as F
 from microdl.nn.functional._variants import check_rank
 from microdl.nn.modules.linear import _Weighted
 
-__all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d"]
-
 
 class _ConvNd(_Weighted):
     """The base of all the convolution layers."""

@@ -6,8 +6,6 @@ from microdl._tensor import Tensor
 from microdl.nn import functional as F
 from microdl.nn.modules.module import Module
 
-__all__ = ["CosineSimilarity", "PairwiseDistance"]
-
 
 class CosineSimilarity(Module):
     """The cosine of the angle between vectors along `dim`."""

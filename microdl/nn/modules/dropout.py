@@ -7,8 +7,6 @@ from microdl.nn import functional as F
 from microdl.nn.functional._dropout import check_probability
 from microdl.nn.modules.utils import _Layer
 
-__all__ = ["AlphaDropout", "Dropout", "Dropout1d", "Dropout2d", "Dropout3d", "FeatureAlphaDropout"]
-
 
 class _DropoutNd(_Layer):
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:

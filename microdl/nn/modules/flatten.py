@@ -9,8 +9,6 @@ from microdl._tensor import Tensor
 from microdl.nn import functional as F
 from microdl.nn.modules.utils import _Layer
 
-__all__ = ["ChannelShuffle", "Flatten", "Fold", "PixelShuffle", "PixelUnshuffle", "Unflatten", "Unfold"]
-
 
 class Flatten(_Layer):
     """Merge the axes from `start_dim` to `end_dim`: by default, all but the batch."""

@@ -14,8 +14,6 @@ from microdl.nn import init
 from microdl.nn.modules.module import Module
 from microdl.nn.parameter import Parameter
 
-__all__ = ["Identity", "Linear"]
-
 
 class Identity(Module):
     """Returns its input. It takes any arguments, so that it can stand in for any layer."""

@@ -7,12 +7,6 @@ from microdl.nn import functional as F
 from microdl.nn.functional._loss import reduction_of
 from microdl.nn.modules.utils import _Wrapper
 
-__all__ = [
-    "BCELoss", "BCEWithLogitsLoss", "CosineEmbeddingLoss", "CrossEntropyLoss", "HuberLoss", "KLDivLoss", "L1Loss",
-    "MSELoss", "MarginRankingLoss", "MultiLabelSoftMarginLoss", "NLLLoss", "SmoothL1Loss", "SoftMarginLoss",
-    "TripletMarginLoss",
-]  # fmt: skip
-
 
 class _Loss(_Wrapper):
     """The base of the losses."""

@@ -21,8 +21,6 @@ from microdl.nn.modules._calling import Hook, call_with_hooks, locate
 from microdl.nn.modules._members import BUFFER, CHILD, PARAMETER, Members, MembersOfKind, SetByInit
 from microdl.nn.parameter import Buffer, Parameter
 
-__all__ = ["Module"]
-
 
 class Module:
     """The base class of layers and models.

@@ -16,8 +16,6 @@ from microdl.nn.modules.module import Module
 from microdl.nn.modules.utils import _Layer
 from microdl.nn.parameter import Parameter
 
-__all__ = ["GroupNorm", "LayerNorm", "LocalResponseNorm", "RMSNorm"]
-
 
 class _Affine(Module):
     """A layer that may end by scaling and shifting."""

@@ -10,12 +10,6 @@ from microdl.nn import functional as F
 from microdl.nn.modules.module import Module
 from microdl.nn.modules.utils import _ntuple
 
-__all__ = [
-    "CircularPad1d", "CircularPad2d", "CircularPad3d", "ConstantPad1d", "ConstantPad2d", "ConstantPad3d",
-    "ReflectionPad1d", "ReflectionPad2d", "ReflectionPad3d", "ReplicationPad1d", "ReplicationPad2d", "ReplicationPad3d",
-    "ZeroPad1d", "ZeroPad2d", "ZeroPad3d",
-]  # fmt: skip
-
 
 class _PadNd(Module):
     _rank: ClassVar[int]

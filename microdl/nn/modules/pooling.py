@@ -9,12 +9,6 @@ from microdl._tensor import Tensor
 from microdl.nn import functional as F
 from microdl.nn.modules.utils import _Layer, _Wrapper
 
-__all__ = [
-    "AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AdaptiveAvgPool3d", "AdaptiveMaxPool1d", "AdaptiveMaxPool2d",
-    "AdaptiveMaxPool3d", "AvgPool1d", "AvgPool2d", "AvgPool3d", "LPPool1d", "LPPool2d", "LPPool3d", "MaxPool1d",
-    "MaxPool2d", "MaxPool3d", "MaxUnpool1d", "MaxUnpool2d", "MaxUnpool3d",
-]  # fmt: skip
-
 
 class _Windowed(_Layer):
     def __init__(self, kernel_size: Ints, stride: Ints | None) -> None:

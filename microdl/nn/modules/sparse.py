@@ -15,8 +15,6 @@ from microdl.nn.functional._lookup import padding_row
 from microdl.nn.modules.utils import _Layer
 from microdl.nn.parameter import Parameter
 
-__all__ = ["Embedding"]
-
 
 class Embedding(_Layer, function=F.embedding):
     """A table with a learned vector for each index. The vector at `padding_idx` starts as zeros and is not learned."""

@@ -8,8 +8,6 @@ from microdl._ops.conv import Ints
 from microdl.nn import functional as F
 from microdl.nn.modules.utils import _Layer
 
-__all__ = ["Upsample", "UpsamplingBilinear2d", "UpsamplingNearest2d"]
-
 Scale = float | Sequence[float]
 
 

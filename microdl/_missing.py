@@ -1,0 +1,62 @@
+"""What to tell someone who reaches for a well-known PyTorch name that microdl lacks."""
+
+from collections.abc import Callable
+from typing import NoReturn
+
+_SEQUENCES = "microdl is for convolutional networks; use nn.Conv1d, or build it from nn.Linear, matmul and softmax"
+
+# For each module, the advice for a group of names. A name ending in "*" stands for all that start so.
+_ADVICE = {
+    "microdl": {
+        "hub": "download the weights yourself and read them with microdl.load(path)",
+        "jit export fx": "record a graph with microdl.ir.trace, or write one with microdl.onnx.export",
+        "multiprocessing": "use Python's multiprocessing, or start the script under mpiexec to train in parallel",
+        "profiler": "use microdl.profile",
+        "distributions": "draw with randn, rand, bernoulli or multinomial; mean + std * randn_like(std) is rsample",
+        "fft complex* cfloat cdouble view_as_complex": "there are no complex tensors; use numpy.fft on tensor.numpy()",
+        "special": "erf, erfc, erfinv, expm1, log1p, logsumexp, sigmoid and xlogy are in microdl itself",
+        "testing": "use microdl.allclose, or numpy.testing on tensor.numpy()",
+        "quantization ao": "export with microdl.onnx.export and quantize with ONNX Runtime",
+        "set_default_device set_default_tensor_type": "pass device= or call .to(device); see also set_default_dtype",
+        "conv* max_pool* avg_pool* batch_norm layer_norm dropout": "use the function in microdl.nn.functional",
+    },
+    "microdl.nn": {
+        "RNN* LSTM* GRU* Transformer* MultiheadAttention": _SEQUENCES,
+        "Lazy* Uninitialized*": "give the layer its input size; microdl.summary(model, input) shows every shape",
+        "SyncBatchNorm": "use BatchNorm2d, which keeps each process's own statistics, or GroupNorm",
+        "Bilinear": "use microdl.einsum('ni,oij,nj->no', x1, weight, x2)",
+        "EmbeddingBag": "use Embedding, then sum or mean",
+        "FractionalMaxPool*": "use AdaptiveMaxPool2d or AdaptiveMaxPool3d",
+        "NLLLoss2d": "use NLLLoss, which takes (N, C, H, W)",
+    },
+    "microdl.nn.functional": {
+        "scaled_dot_product_attention multi_head_attention_forward": _SEQUENCES,
+        "upsample_*": "use interpolate",
+        "max_pool* adaptive_max_pool*": "pass return_indices=True to the plain function",
+    },
+    "microdl.vision.models": {
+        "ResNet18_Weights ResNet34_Weights ResNet50_Weights": "call model.load_state_dict(microdl.load(path))",
+        "resnet101 resnet152 resnext* wide_resnet*": "build it with ResNet(Bottleneck, layers, ...)",
+        "vgg* alexnet densenet* mobilenet* efficientnet* convnext* squeezenet* shufflenet* inception* googlenet": (
+            "copy torchvision's definition and change its imports; its weights then load with microdl.load"
+        ),
+    },
+}
+
+
+def missing(module: str, name: str) -> AttributeError:
+    """The error for a name that is not in a module, with advice if there is any."""
+    message = f"module {module!r} has no attribute {name!r}"
+    for patterns, advice in _ADVICE.get(module, {}).items():
+        if any(name.startswith(each[:-1]) if each.endswith("*") else name == each for each in patterns.split()):
+            return AttributeError(f"{message}: {advice}")
+    return AttributeError(message)
+
+
+def reporter(module: str) -> Callable[[str], NoReturn]:
+    """A module's `__getattr__`, which Python calls for the names that it lacks."""
+
+    def report(name: str) -> NoReturn:
+        raise missing(module, name)
+
+    return report

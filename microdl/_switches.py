@@ -1,0 +1,24 @@
+"""Functions that only tune PyTorch's speed. They are accepted, so that scripts run as they are, and have no effect."""
+
+from __future__ import annotations
+
+from typing import Any
+
+__all__ = ["compile", "set_float32_matmul_precision", "set_num_interop_threads", "use_deterministic_algorithms"]
+
+
+def compile(model: Any = None, **options: Any) -> Any:
+    """`model` itself; with no model, a decorator that does the same."""
+    return compile if model is None else model
+
+
+def set_float32_matmul_precision(precision: str) -> None:
+    """No effect: float32 products always have full precision."""
+
+
+def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None:
+    """No effect: a run on the CPU always repeats, given the same seed and number of threads."""
+
+
+def set_num_interop_threads(count: int) -> None:
+    """No effect: ops run one at a time. See `set_num_threads`."""
