@@ -102,9 +102,12 @@ def test_conversions():
     assert T.ToPILImage("HSV")(tensor).mode == "HSV"
 
 
-def test_padding_keeps_a_palette():
+@pytest.mark.parametrize("mode", ["constant", "edge"])
+def test_padding_keeps_a_palette(mode):
     mask = PICTURE.quantize(4)
-    np.testing.assert_array_equal(F.center_crop(F.pad(mask, 1), (7, 10)).convert("RGB"), mask.convert("RGB"))
+    np.testing.assert_array_equal(
+        F.center_crop(F.pad(mask, 1, padding_mode=mode), (7, 10)).convert("RGB"), mask.convert("RGB")
+    )
 
 
 def test_normalize_is_a_differentiable_layer():

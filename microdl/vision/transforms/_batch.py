@@ -12,7 +12,7 @@ import numpy as np
 from microdl._creation import from_numpy
 from microdl._tensor import Tensor
 from microdl.nn.modules.module import Module
-from microdl.vision.transforms.functional import pil_to_tensor, to_pil_image
+from microdl.vision.transforms.functional import _planes, to_pil_image
 
 
 class Batch(NamedTuple):
@@ -66,8 +66,8 @@ def _apply(transform: Callable[[Any], Any], images: Batch | list[Any]) -> Batch 
 def _unstack(images: Batch | list[Any]) -> list[Any]:
     if not isinstance(images, Batch):
         return images
-    tensors = [from_numpy(image) for image in images.images.numpy()]
-    return [to_pil_image(tensor) for tensor in tensors] if images.pictures else tensors
+    pixels = images.images.numpy()
+    return list(map(to_pil_image, pixels.transpose(0, 2, 3, 1)) if images.pictures else map(from_numpy, pixels))
 
 
 def _stack(images: Batch | list[Any]) -> Batch | None:
@@ -75,9 +75,11 @@ def _stack(images: Batch | list[Any]) -> Batch | None:
 
     if isinstance(images, Batch):
         return images
-    pictures = all(isinstance(image, Image) and image.mode in ("L", "RGB") for image in images)
-    tensors = [pil_to_tensor(image) for image in images] if pictures else images
-    plain = all(isinstance(t, Tensor) and t.ndim == 3 and not (t.is_cuda or t.requires_grad) for t in tensors)
-    if not plain or len({(tensor.shape, tensor.dtype) for tensor in tensors}) != 1:
+    if pictures := all(isinstance(image, Image) and image.mode in ("L", "RGB") for image in images):
+        arrays = [_planes(image) for image in images]
+    elif all(isinstance(t, Tensor) and t.ndim == 3 and not (t.is_cuda or t.requires_grad) for t in images):
+        arrays = [tensor.numpy() for tensor in images]
+    else:
         return None
-    return Batch(from_numpy(np.stack([tensor.numpy() for tensor in tensors])), pictures)
+    alike = len({(array.shape, array.dtype) for array in arrays}) == 1
+    return Batch(from_numpy(np.stack(arrays)), pictures) if alike else None

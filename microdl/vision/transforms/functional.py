@@ -190,10 +190,7 @@ def pad(img: Any, padding: int | Sequence[int], fill: Any = 0, padding_mode: str
         return pad(img, [max(side, 0) for side in sides], fill, padding_mode)
 
     if not isinstance(img, Tensor):
-        picture = to_pil_image(pad(pil_to_tensor(img), padding, fill, padding_mode), img.mode)
-        if img.mode == "P":
-            picture.putpalette(img.getpalette())
-        return picture
+        return _pad_picture(img, (left, top, right, bottom), fill, padding_mode)
     if padding_mode == "constant":
         result = img.new_empty((*img.shape[:-2], top + height + bottom, left + width + right))
         result[...] = _like(img, _per_channel("pad: fill", fill, channels))[0 if img.ndim == 2 else ...]
@@ -246,6 +243,21 @@ def resized_crop(
     return resize(crop(img, top, left, height, width), size, interpolation, antialias=antialias)
 
 
+def _pad_picture(picture: "Image", border: tuple[int, int, int, int], fill: Any, padding_mode: Any) -> "Image":
+    from PIL import ImageOps
+
+    if padding_mode == "constant":
+        bands = len(picture.getbands())
+        colour = np.resize(_per_channel("pad: fill", fill, bands), bands).astype(float if picture.mode == "F" else int)
+        return ImageOps.expand(picture, border, tuple(colour.tolist()) if bands > 1 else colour.item())
+    left, top, right, bottom = border
+    pixels = np.pad(np.atleast_3d(np.asarray(picture)), ((top, bottom), (left, right), (0, 0)), padding_mode)
+    result = to_pil_image(pixels, picture.mode)
+    if picture.palette:
+        result.putpalette(picture.palette)
+    return result
+
+
 def _resized(height: int, width: int, size: int | Sequence[int], max_size: int | None) -> tuple[int, int]:
     rows, columns = _height_and_width(size)
     if np.size(size) == 2:
@@ -277,7 +289,7 @@ def _planes(picture: "Image | np.ndarray") -> np.ndarray:
     pixels = np.asarray(picture)
     if pixels.ndim not in (2, 3):
         raise ShapeError(f"an image array must have shape (H, W) or (H, W, C), got {pixels.shape}")
-    dtype = np.int32 if pixels.dtype.name == "uint16" else pixels.dtype  # tensors have no unsigned 16-bit type
+    dtype = np.int32 if pixels.dtype == np.uint16 else pixels.dtype  # tensors have no unsigned 16-bit type
     return np.array(np.atleast_3d(pixels).transpose(2, 0, 1), dtype, order="C")
 
 
