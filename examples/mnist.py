@@ -8,10 +8,9 @@ import importlib.util
 import sys
 from pathlib import Path
 
-from microdl.training import accuracy
-
 import microdl
 from microdl import nn, optim
+from microdl.training import accuracy
 from microdl.utils.data import DataLoader
 from microdl.vision import datasets, transforms
 

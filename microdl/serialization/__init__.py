@@ -28,6 +28,7 @@ def save(
     pickle_module: Any = pickle,
     pickle_protocol: int = 2,
     _use_new_zipfile_serialization: bool = True,
+    _disable_byteorder_record: bool = False,
 ) -> None:
     """Write tensors and plain values, nested in dicts, lists and tuples, to one safetensors file.
 
@@ -50,12 +51,14 @@ def load(
     *,
     weights_only: bool | None = None,
     mmap: bool | None = None,
+    encoding: str | None = None,
 ) -> Any:
     """Read a file written by `save`, a plain safetensors file, or a PyTorch zip file (`.pt`, `.pth`) of tensors.
 
     Tensors return to the device they were saved from, unless `map_location` gives another: a device, a dict from saved
     device names to devices, or a function of the tensor (on the CPU) and its saved device's name that returns a tensor.
     No code from the file runs, whatever `weights_only` says, and the file is read into memory, whatever `mmap` says.
+    `encoding` concerns only Python 2's files, which are in a format that is refused.
     """
     _check_pickle_module("load", pickle_module)
     if isinstance(f, str | os.PathLike):

@@ -28,12 +28,12 @@ def reading(name: object) -> Iterator[None]:
 @contextmanager
 def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """Open a file that takes the place of `path` only once all of it has reached the disk."""
-    target = Path(os.path.realpath(path))  # replace what a link points to, not the link
-    if target.exists() and not target.is_file():  # a device or a pipe must not be renamed over
-        with open(target, "wb") as file:
+    if os.path.exists(path) and not os.path.isfile(path):  # a device or a pipe must not be renamed over
+        with open(path, "wb") as file:
             yield file
         return
 
+    target = Path(os.path.realpath(path))  # replace what a link points to, not the link
     draft = target.with_name(f".{target.name[:48]}.{os.urandom(4).hex()}.tmp")
     try:
         with open(draft, "xb") as file:

@@ -51,22 +51,24 @@ class ImageFolder(VisionDataset):
         super().__init__(root, transform=transform, target_transform=target_transform)
         self.loader = loader
         self.classes, self.class_to_idx = self.find_classes(self.root)
-        folders = {_composed(name): os.path.join(self.root, name) for name in os.listdir(self.root)}
+        labels = {_composed(name): label for name, label in self.class_to_idx.items()}
         self.samples: list[tuple[str, int]] = []
-        for name in sorted(self.class_to_idx):
-            folder = folders[_composed(name)]
+        for name in sorted(os.listdir(self.root), key=_composed):
+            if (label := labels.get(_composed(name))) is None:
+                continue
+            folder = os.path.join(self.root, name)
             paths = list(filter(is_valid_file or _has_image_suffix, _files_under(folder)))
             if not paths and not allow_empty:
                 wanted = "files that pass is_valid_file" if is_valid_file else f"images ({', '.join(IMG_EXTENSIONS)})"
                 raise FileNotFoundError(f"the class folder {folder} holds no {wanted}; allow_empty=True accepts that")
-            self.samples += [(path, self.class_to_idx[name]) for path in paths]
+            self.samples += [(path, label) for path in paths]
         self.imgs = self.samples
         self.targets = [label for _, label in self.samples]
 
     def find_classes(self, directory: str) -> tuple[list[str], dict[str, int]]:
         """The class names and each one's label. Override it to use only some of the folders."""
         names = [name for name in os.listdir(directory) if os.path.isdir(os.path.join(directory, name))]
-        classes = sorted(_composed(name) for name in names if not _is_clutter(name))
+        classes = sorted({_composed(name) for name in names if not _is_clutter(name)})
         if not classes:
             raise FileNotFoundError(
                 f"{directory} holds no class folders; expected images such as {directory}/cat/1.jpg"

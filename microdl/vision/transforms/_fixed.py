@@ -24,7 +24,7 @@ class _Computing(Transform):
 
 
 class ToTensor(Transform):
-    """Turn a PIL image or an array (H, W, C) into a tensor (C, H, W). Bytes become float32 from 0 to 1."""
+    """Turn a PIL image or an array (H, W, C) into a tensor (C, H, W). Bytes become floats from 0 to 1."""
 
     def forward(self, pic: Any) -> Tensor:
         return F.to_tensor(pic)

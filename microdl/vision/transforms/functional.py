@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from microdl._creation import from_numpy
+from microdl._dtype import get_default_dtype
 from microdl._errors import DTypeError, ShapeError
 from microdl._tensor import Tensor
 from microdl.nn.functional import interpolate
@@ -71,7 +72,7 @@ def pil_to_tensor(pic: "Image") -> Tensor:
 
 
 def to_tensor(pic: "Image | np.ndarray") -> Tensor:
-    """A PIL image or an array (H, W, C) as a tensor (C, H, W). Bytes become float32 from 0 to 1."""
+    """A PIL image or an array (H, W, C) as a tensor (C, H, W). Bytes become floats from 0 to 1."""
     if isinstance(pic, Tensor):
         raise DTypeError("to_tensor takes a PIL image or a NumPy array, but this is already a tensor")
     if not isinstance(pic, np.ndarray):
@@ -294,7 +295,7 @@ def _planes(picture: "Image | np.ndarray") -> np.ndarray:
 
 
 def _unit_range(pixels: np.ndarray) -> Tensor:
-    return from_numpy(np.divide(pixels, 255, dtype=np.float32, order="C"))
+    return from_numpy(np.divide(pixels, 255, dtype=get_default_dtype().numpy, order="C"))
 
 
 def _per_channel(name: str, values: Any, channels: int) -> np.ndarray:
