@@ -72,7 +72,7 @@ class Op:
             if set(named) != set(missing):
                 raise TypeError(f"{self.name} takes ({', '.join(self.parameters)}), got keywords {sorted(named)}")
             args += tuple(named[name] for name in missing)
-        return self.apply(args)[0] if out is None else writes.write(out, self, args)
+        return self.run(*self.prepare(args))[0] if out is None else writes.write(out, self, args)
 
     def parameter_at(self, place: int) -> str:
         """The name of an argument; the last name covers any number of them."""
@@ -80,11 +80,7 @@ class Op:
 
     def apply(self, args: tuple[Any, ...], out: Tensor | None = None) -> tuple[Tensor, ...]:
         """Compute the result, in the memory of `out` if that is given, and return it with the extras."""
-        plan, args, arrays, tracked = self.prepare(args)
-        recording = tracked and plan.differentiable and state.grad_enabled
-        if state.observer is not None:
-            return state.observer.op(self, args, functools.partial(self.compute, plan, args, arrays, recording, out))
-        return self.compute(plan, args, arrays, recording, out)
+        return self.run(*self.prepare(args), out)
 
     def prepare(self, args: tuple[Any, ...]) -> tuple[Plan, tuple[Any, ...], list[Any], bool]:
         """The plan, the arguments it applies to, their arrays, and whether any of them requires a gradient."""
@@ -113,6 +109,15 @@ class Op:
     def convert(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """The arguments in the types that the op computes in: `args` itself if they already are."""
         return args
+
+    def run(
+        self, plan: Plan, args: tuple[Any, ...], arrays: list[Any], tracked: bool, out: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
+        """Compute a prepared call, under the eyes of the observer if there is one."""
+        recording = tracked and plan.differentiable and state.grad_enabled
+        if state.observer is None:
+            return self.compute(plan, args, arrays, recording, out)
+        return state.observer.op(self, args, functools.partial(self.compute, plan, args, arrays, recording, out))
 
     def compute(
         self, plan: Plan, args: tuple[Any, ...], arrays: list[Any], recording: bool, out: Tensor | None

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
@@ -48,15 +47,19 @@ class _State(threading.local):
 state = _State()
 
 
-@contextlib.contextmanager
-def switched(**values: Any) -> Iterator[None]:
-    """Set some of this thread's switches for the length of a block."""
-    previous = {name: getattr(state, name) for name in values}
-    vars(state).update(values)
-    try:
-        yield
-    finally:
-        vars(state).update(previous)
+class switched:
+    """Set some of this thread's switches for the length of a `with` block."""
+
+    def __init__(self, **values: Any) -> None:
+        self._values = values
+
+    def __enter__(self) -> None:
+        switches = state.__dict__
+        self._previous = {name: switches[name] for name in self._values}
+        switches.update(self._values)
+
+    def __exit__(self, *exception: object) -> None:
+        state.__dict__.update(self._previous)
 
 
 def is_grad_enabled() -> bool:

@@ -18,6 +18,7 @@ from microdl._kernels.backend import META
 
 if TYPE_CHECKING:
     from microdl._engine.op import Op
+    from microdl._engine.plan import Plan
     from microdl._tensor import Tensor
 
 
@@ -25,29 +26,45 @@ def write(target: Tensor, op: Op, args: tuple[Any, ...]) -> Tensor:
     """Make `target` the result of `op(*args)`."""
     if not is_tensor(target):
         raise TypeError(f"{op.name} needs a Tensor to write into, got {type(target).__name__}")
-    target._refresh()
-    plan, args, _, tracked = op.prepare(args)
-    if plan.shape != target._array.shape:
-        raise ShapeError(f"{op.name} gives shape {plan.shape}, which cannot be written into {target._array.shape}")
-    if plan.dtype.numpy != target._array.dtype or plan.backend is not target._backend:
+    array, memory = array_of(target), target._memory
+    plan, args, arrays, tracked = op.prepare(args)
+    if plan.shape != array.shape:
+        raise ShapeError(f"{op.name} gives shape {plan.shape}, which cannot be written into {array.shape}")
+    if plan.dtype.numpy != array.dtype or plan.backend is not target._backend:
         if not can_cast(plan.dtype, target.dtype):
             raise DTypeError(f"{op.name} gives {plan.dtype}, which cannot be written into a tensor of {target.dtype}")
         return target.copy_(op(*args))
-    chain = lineage(target)
-    followed = bool(state.grad_enabled and (tracked or target._requires_grad)) or bool(state.levels)
+    chain = [] if target._view is None else lineage(target)
     _check_writable(op.name, target, chain, tracked)
+    followed = bool(state.levels) or (state.grad_enabled and (tracked or target._requires_grad))
 
-    args = _protected(target, op, args, followed)
-    target._memory.version += target._versioned  # before the op, which may save its result
-    _store(target, op, args)
+    memory.version += target._versioned  # before the op, which may save its result
+    _store(target, op, plan, args, arrays, tracked)
     for child, view in chain:
         if followed or state.observer is not None or not _shares_memory(child):
             back, back_args = view.op.put_back(view.parent, child, *view.options)  # type: ignore[misc]
-            _store(view.parent, back, _protected(view.parent, back, back_args, followed))
-    target._memory.writes += 1
+            _store(view.parent, back, *back.prepare(back_args))
+    memory.writes += 1
     for _, view in chain:
-        view.seen = target._memory.writes
+        view.seen = memory.writes
     return target
+
+
+def _store(target: Tensor, op: Op, plan: Plan, args: tuple[Any, ...], arrays: list[Any], tracked: bool) -> None:
+    """Run a prepared call into `target`. Copy first the arguments that alias it, and itself if a rule reads it."""
+    grad_enabled, levels = state.grad_enabled, state.levels
+    read: tuple[int, ...] = ()
+    if levels or (tracked and grad_enabled):
+        read = plan.recipe(tuple([bool(levels) or args[place]._requires_grad for place in plan.operands])).kept
+    for place in plan.specs:
+        if args[place]._memory is target._memory and (args[place] is not target or place in read):
+            args = (*args[:place], args[place].clone(), *args[place + 1 :])
+            arrays[place] = args[place]._array
+    result = op.run(plan, args, arrays, tracked, target)[0]
+    if grad_enabled:
+        target._take_history(result)
+    elif levels:
+        target._tangents = result._tangents
 
 
 def count_write(tensor: Tensor) -> None:
@@ -72,43 +89,21 @@ def _shares_memory(tensor: Tensor) -> bool:
 
 
 def _check_writable(name: str, target: Tensor, chain: list[tuple[Tensor, View]], tracked: bool) -> None:
+    recording, leaf = state.grad_enabled, target._requires_grad and target._node is None
     for _, view in chain:
+        parent = view.parent
         if view.op.put_back is None:
             raise RuntimeError(f"in-place {name} on the result of {view.op.name}, whose elements repeat; clone() it")
+        leaf = leaf or (parent._requires_grad and parent._node is None)
+        if recording and not view.recorded and (tracked or parent._requires_grad):
+            raise RuntimeError(f"in-place {name} needs gradients, but writes to a view that was made under no_grad()")
     if not getattr(target._array.flags, "writeable", True) and target._backend is not META:
         raise RuntimeError(f"in-place {name} on a tensor whose memory is read-only; clone() it first")
-    if not state.grad_enabled:
-        return
-    for tensor in (target, *(view.parent for _, view in chain)):
-        if tensor._requires_grad and tensor._node is None:
-            raise RuntimeError(
-                f"a leaf Variable that requires grad, or a view of one, is being used in an in-place operation ({name})"
-                "; do it under no_grad(), or on a clone()"
-            )
-    if any(not view.recorded and (tracked or view.parent._requires_grad) for _, view in chain):
-        raise RuntimeError(f"in-place {name} needs gradients, but writes to a view that was made under no_grad()")
-
-
-def _protected(target: Tensor, op: Op, args: tuple[Any, ...], followed: bool) -> tuple[Any, ...]:
-    """`args`, with a copy of each that the write would spoil: the target if a rule reads it, and its aliases."""
-    read: Any = ()
-    if followed:
-        plan = op.prepare(args)[0]
-        read = plan.recipe(tuple(bool(state.levels) or args[place]._requires_grad for place in plan.operands)).kept
-    return tuple(
-        arg.clone()
-        if is_tensor(arg) and arg._memory is target._memory and (arg is not target or place in read)
-        else arg
-        for place, arg in enumerate(args)
-    )
-
-
-def _store(target: Tensor, op: Op, args: tuple[Any, ...]) -> None:
-    result = op.apply(args, out=target)[0]
-    if state.grad_enabled:
-        target._take_history(result)
-    elif state.levels:
-        target._tangents = result._tangents
+    if recording and leaf:
+        raise RuntimeError(
+            f"a leaf Variable that requires grad, or a view of one, is being used in an in-place operation ({name}); "
+            "do it under no_grad(), or on a clone()"
+        )
 
 
 def detached(tensor: Tensor, versioned: bool = True) -> Tensor:

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from microdl._engine import bilinear, is_tensor, linear
-from microdl._errors import ShapeError
+from microdl._errors import DTypeError, ShapeError
 from microdl._kernels.geometry import ConvGeometry
 from microdl._size import Shape, per_axis
 
@@ -149,7 +149,11 @@ def _convolve(op: bilinear, build: Any, rank: int, input: Tensor, weight: Tensor
     if input._array.ndim == rank + 1:
         return _convolve(op, build, rank, input.unsqueeze(0), weight, bias, *options).squeeze(0)
     hashable = [tuple(option) if isinstance(option, list) else option for option in options]
-    return op(input, weight, bias, build(rank, input._array.shape, weight._array.shape, *hashable))
+    geometry = build(rank, input._array.shape, weight._array.shape, *hashable)
+    try:
+        return op(input, weight, bias, geometry)
+    except DTypeError as error:  # call the op what the user called it
+        raise DTypeError(str(error).replace(op.name, geometry.name, 1).replace("got grad", "got input")) from None
 
 
 def convolution(

@@ -91,6 +91,8 @@ def _positions(item: Tensor, sizes: tuple[int, ...]) -> Any:
 
 def getitem(tensor: Tensor, key: Any) -> Tensor:
     """`tensor[key]`: a view if the key has only ints, slices, None and `...`, and otherwise a copy."""
+    if type(key) is int and tensor._array.ndim:  # the commonest key, as datasets use it for every sample
+        return take_slice(tensor, (key,))
     view, axis, indices = _split(tensor, key)
     return take_at(view, axis, True, *indices) if indices else view
 

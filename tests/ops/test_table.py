@@ -170,6 +170,7 @@ def test_second_order(case, device):
         assert_close(sum((values(g) * dx).sum() for g, dx in pairs if dx is not None), expected, tolerance)
 
 
+@pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 @pytest.mark.parametrize("case", [case for case in CASES if case.in_pytorch], ids=lambda case: case.name)
 def test_parity_with_pytorch(case, device):
     torch = pytest.importorskip("torch")
