@@ -45,9 +45,25 @@ from microdl._switches import *
 from microdl._tensor import Tensor
 
 if _TYPE_CHECKING:
-    from microdl import accelerator, amp, backends, cuda, linalg, mps, nn, optim, serialization, training, utils, vision
+    from microdl import (
+        accelerator,
+        amp,
+        autograd,
+        backends,
+        cuda,
+        func,
+        linalg,
+        mps,
+        nn,
+        optim,
+        serialization,
+        training,
+        utils,
+        vision,
+    )
     from microdl._config import get_num_threads, set_num_threads, show_config
     from microdl.amp import GradScaler, autocast
+    from microdl.autograd._anomaly import is_anomaly_enabled
     from microdl.serialization import load, save
     from microdl.training import Trainer
 
@@ -59,7 +75,7 @@ absolute, divide, multiply, negative, subtract = abs, div, mul, neg, sub
 numel, is_floating_point, is_complex, detach = Tensor.numel, Tensor.is_floating_point, Tensor.is_complex, Tensor.detach
 
 # Imported on first use, to keep `import microdl` quick: each name, and the module that it comes from.
-_LAZY_MODULES = [
+_LAZY_MODULES = ["autograd", "func", 
     "accelerator", "amp", "backends", "cuda", "linalg", "mps", "nn", "optim", "serialization", "training", "utils",
     "vision",
 ]  # fmt: skip
@@ -71,6 +87,7 @@ _LAZY_NAMES: dict[str, str] = {
     "Trainer": "training",
     "GradScaler": "amp",
     "autocast": "amp",
+    "is_anomaly_enabled": "autograd._anomaly",
     "load": "serialization",
     "save": "serialization",
 }

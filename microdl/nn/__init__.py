@@ -1,10 +1,12 @@
 """Layers, losses and the Module that models are built from."""
 
 from microdl import _missing
-from microdl.nn import functional, init, modules, parallel, utils
+from microdl.nn import functional, grad, init, modules, parallel, tf, utils
 from microdl.nn.modules import *
 from microdl.nn.parallel import DataParallel
 from microdl.nn.parameter import Buffer, Parameter
 
-__all__ = sorted(["Buffer", "DataParallel", "Parameter", "functional", "init", "parallel", "utils", *modules.__all__])
+__all__ = sorted(
+    ["Buffer", "DataParallel", "Parameter", "functional", "grad", "init", "parallel", "utils", *modules.__all__]
+)
 __getattr__ = _missing.reporter(__name__)
