@@ -11,7 +11,6 @@ from typing import NamedTuple
 from microdl._kernels.cpu.correlation import Axis, Correlation
 from microdl._kernels.cpu.tiling import ERROR_GAIN, Tiling, tilings
 
-SWEEP = 3.0  # to make or use one vector of points in a transform along one axis
 MOVE = 3.0  # to load a vector and store it elsewhere
 PACK = 4.0  # to transpose one vector of a filter
 STRIP = 400.0  # to set up the transforms of a row of tiles
@@ -64,8 +63,8 @@ def winograd_choices(correlation: Correlation, lanes: int, for_weight: bool) -> 
         total += cost
         phases.append((phase, best))
     if total < math.inf:
-        tiles = ", ".join(dict.fromkeys(_name(best) for _, best in phases))
-        yield Choice(total, f"winograd {tiles}", correlation, tuple(phases))
+        largest = max(phases, key=lambda pair: math.prod(tiling.points for tiling in pair[1]))
+        yield Choice(total, _name(*largest), correlation, tuple(phases))
 
 
 def _phases(axis: Axis) -> list[Axis]:
@@ -81,9 +80,10 @@ def _shortlist(axis: Axis) -> list[Tiling]:
     return kept
 
 
-def _name(option: tuple[Tiling, ...]) -> str:
-    used = [*itertools.dropwhile(lambda tiling: tiling.points == 1, option[:2]), option[2]]
-    return f"F({'x'.join(str(tiling.outputs) for tiling in used)}, {'x'.join(str(tiling.taps) for tiling in used)})"
+def _name(phase: Correlation, option: tuple[Tiling, ...]) -> str:
+    used = [tiling for axis, tiling in zip(phase.axes, option, strict=True) if axis != Axis()]
+    outputs, taps = "x".join(str(tiling.outputs) for tiling in used), "x".join(str(tiling.taps) for tiling in used)
+    return f"winograd F({outputs}, {taps})"
 
 
 def _winograd_cost(phase: Correlation, option: tuple[Tiling, ...], lanes: int, for_weight: bool) -> float:
@@ -99,8 +99,8 @@ def _winograd_cost(phase: Correlation, option: tuple[Tiling, ...], lanes: int, f
 
     def sweeps(rows: int, columns: int) -> float:
         """The cost of transforming one vector of a tile that brings this many new rows and columns."""
-        along_depth = depth.points * rows * columns if depth.points > 1 else 0
-        return SWEEP * (along_depth + depth.points * height.points * columns + points)
+        lines = rows * columns if depth.points > 1 else 0, depth.points * columns, depth.points * height.points
+        return sum(count * axis.points * (2 + axis.points / 3) for count, axis in zip(lines, option, strict=True))
 
     products = depth.products * height.products * width.products * phase.inputs
     source = parts * math.ceil(phase.groups * phase.inputs / lanes) * sweeps(height.points, width.outputs)

@@ -14,16 +14,15 @@ from libc.string cimport memcpy, memset
 from microdl._kernels.cpu.plan cimport (
     PACK, UNPACK, UNPACK_AND_ADD, Loop, Operands, Packing, Panel, Plan, set_runs, spread, tabulate
 )
-from microdl._kernels.cpu.product cimport Index, Matrix, Offsets, Product
+from microdl._kernels.cpu.product cimport Ahead, Index, Matrix, Offsets, Product
 from microdl._kernels.cpu.runtime cimport ceil_div, round_up
 
 import numpy as np
 
 cnp.import_array()
 
-import os
-cdef Index SLAB_BYTES = int(os.environ.get("T_SLAB", 160)) << 10  # leaves room in the second-level cache for filters and results
-cdef Index MOST_PIXELS = int(os.environ.get("T_PIX", 256))  # in a block
+cdef Index SLAB_BYTES = 256 << 10  # leaves room in the second-level cache for filters and results
+cdef Index MOST_PIXELS = 288  # in a block
 cdef Index LEAST_PIXELS = 48  # with fewer, reading the filters costs more than using them
 
 
@@ -45,6 +44,11 @@ cdef struct Piece:  # one phase of one block
     Loop[4] pixels  # steps in the slab and the target
     Loop[4] terms  # (depth, height, width, channel) of the filters, with steps in the slab and the packed filters
     Index slab, target, filters  # where those loops start
+
+
+cdef inline bint is_crowded(Index pitch) noexcept nogil:
+    """Whether a column of pixels so far apart would fall into too few sets to stay in the first-level cache."""
+    return pitch % 512 == 0
 
 
 def lay_out(axis, box):
@@ -71,23 +75,25 @@ cdef class Direct(Plan):
     cdef Index phases, pixels
     cdef Index lane_bytes  # lanewise: the slab has this many bytes for each input of a group
     cdef bint lanewise, dot, in_place
-    cdef int* picks  # lanewise: the first source channel of each target channel
+    cdef int* picks  # lanewise: the source channel for each lane of a pixel in the slab
     cdef Packing packing
     cdef Index rows_at, runs_at, upstream_at  # in scratch, after the slab
     cdef list tables  # owns the arrays that the pointers above lead into
 
     def __init__(self, correlation, Index item, int threads, str name, bint for_weight):
         self.lanewise, self.dot, self.tables = name == "direct-lanewise", name == "direct-dot", []
-        Plan.__init__(self, correlation, item, threads, self.lanewise)
+        Plan.__init__(self, correlation, item, threads, for_weight, self.lanewise)
         cdef Index pitch = self.source_steps[3]
         if self.lanewise:
             lanes = np.arange(round_up(self.span, self.kernels.lanes)).clip(0, self.span - 1)
-            self.picks = <int*>self.keep(lanes // self.outputs * self.inputs, np.intc)
+            firsts = lanes // self.outputs * self.inputs
+            self.picks = <int*>self.keep(np.add.outer(range(self.inputs), firsts), np.intc)
             self.lane_bytes = len(lanes) * item
             pitch = self.inputs * self.lane_bytes
         axes = (correlation.batch_axis, *correlation.axes)
-        self.in_place = not (self.lanewise or for_weight or any([axis.meets_padding for axis in axes]))
-        self.lay_out_slab(axes, self.choose_box(axes, spread(pitch), for_weight), spread(pitch))
+        self.in_place = not (self.lanewise or any([axis.meets_padding for axis in axes]))
+        self.in_place &= not (for_weight and is_crowded(pitch))
+        self.lay_out_slab(axes, self.choose_box(axes, spread(pitch)), spread(pitch))
 
         cdef Index terms = self.taps * self.inputs
         if self.dot:
@@ -105,12 +111,14 @@ cdef class Direct(Plan):
         self.tables.append(table)
         return table.data
 
-    cdef list choose_box(self, axes, Index pitch, bint for_weight):
+    cdef list choose_box(self, axes, Index pitch):
         """The positions of a block along each axis."""
         sizes = [axis.positions for axis in axes]
         cdef Index i, cells, pixels = sizes[0] * sizes[1] * sizes[2] * sizes[3], wanted = MOST_PIXELS
         if pixels <= 2 * MOST_PIXELS and self.panels >= 4 * self.threads:
             return sizes  # the threads can share out the panels, whose filters then never leave the cache
+        if self.for_weight and pitch > 64 and not self.lanewise:
+            wanted //= 2  # a line of the slab and one of the target, for each pixel, stay in the first-level cache
         if self.threads > 1:
             wanted = max(LEAST_PIXELS, min(wanted, pixels // (4 * self.threads)))
         box = [min(size, wanted) for size in sizes]
@@ -130,7 +138,7 @@ cdef class Direct(Plan):
     cdef int lay_out_slab(self, axes, list box, Index pitch) except -1:
         cdef Axis* own
         cdef int i
-        self.blocks = self.phases = self.pixels = 1
+        self.blocks = self.lead = self.phases = self.pixels = 1
         for i in reversed(range(4)):
             axis, own = axes[i], &self.axes[i]
             shifts, own.position_step, own.place_step, places = lay_out(axis, box[i])
@@ -144,6 +152,7 @@ cdef class Direct(Plan):
             own.source_size, own.source_stride = axis.source_size, axis.source_stride
             own.target_stride, own.tap_step, own.phase_count = axis.target_stride, axis.tap_step, len(places)
             own.box, own.boxes = box[i], ceil_div(axis.positions, box[i])
+            self.lead = self.blocks if own.box > 1 else self.lead
             self.blocks *= own.boxes
             self.phases *= own.phase_count
             self.pixels *= own.box
@@ -182,12 +191,8 @@ cdef class Direct(Plan):
     cdef void copy_pixels(self, char* source, char* slab, Index count) noexcept nogil:
         cdef Matrix plain = Matrix(source, self.source_steps[3], self.item)
         cdef Matrix padded = Matrix(slab, self.slab_steps[3], self.item)
-        cdef Index _channel
         if self.lanewise and self.inputs * self.outputs > 1:
-            for _channel in range(self.inputs):
-                self.kernels.pick(&plain, &padded, count, self.picks, self.span)
-                plain.data += self.item
-                padded.data += self.lane_bytes
+            self.kernels.pick(&plain, &padded, count, self.picks, self.inputs * self.lane_bytes // self.item)
         elif plain.row_step == padded.row_step:
             memcpy(slab, source, count * plain.row_step)
         else:
@@ -197,7 +202,7 @@ cdef class Direct(Plan):
         """Describes a phase of the block at `corner`, and returns whether it has any pixels."""
         cdef const Axis* axis
         cdef Phase phase
-        cdef int i
+        cdef Index i, tap_bytes
         piece.slab = (panel.first if self.lanewise else panel.first // self.outputs * self.inputs) * self.item
         piece.target, piece.filters = panel.first * self.item, 0
         piece.terms[3] = Loop(self.inputs, self.lane_bytes if self.lanewise else self.item, self.packing.channel)
@@ -214,11 +219,10 @@ cdef class Direct(Plan):
             )
             piece.slab += phase.place * self.slab_steps[i] + (corner[i] * piece.pixels[i].a if self.in_place else 0)
             piece.target += phase.origin * self.target_steps[i] + corner[i] * piece.pixels[i].other
-            piece.filters += phase.tap * self.tap_steps[i] * self.packing.tap
+            tap_bytes = self.tap_steps[i] * self.packing.tap
+            piece.filters += phase.tap * tap_bytes
             if i > 0:
-                piece.terms[i - 1] = Loop(
-                    phase.taps, axis.place_step * self.slab_steps[i], axis.tap_step * self.tap_steps[i] * self.packing.tap
-                )
+                piece.terms[i - 1] = Loop(phase.taps, axis.place_step * self.slab_steps[i], axis.tap_step * tap_bytes)
         return True
 
     cdef void pack(self, const Operands* operands, Panel panel, char* filters, char* scratch) noexcept nogil:
@@ -234,6 +238,8 @@ cdef class Direct(Plan):
         cdef Index phase
         cdef Piece piece
         cdef Product p
+        cdef Ahead[2] ahead
+        self.look_ahead(&p, ahead, operands, block, panel, self.pixels * self.phases)
         self.locate(block, corner)
         p.columns, p.accumulate = panel.count, False
         p.bias = operands.bias + panel.first * self.item if operands.bias else NULL
@@ -255,6 +261,8 @@ cdef class Direct(Plan):
         cdef Index phase
         cdef Piece piece
         cdef Product p
+        cdef Ahead[2] ahead
+        self.look_ahead(&p, ahead, operands, block, panel, self.taps * self.inputs)
         self.locate(block, corner)
         if first:
             memset(sums, 0, self.filter_bytes)
@@ -262,8 +270,11 @@ cdef class Direct(Plan):
         p.bias = NULL
         for phase in range(self.phases):
             if self.find_piece(&piece, corner, phase, panel):
-                p.a, p.b, p.c = scratch + piece.slab, scratch + self.upstream_at, sums + piece.filters
-                self.copy_upstream(piece.pixels, operands.target + piece.target, panel, scratch)
+                p.a = (operands.source if self.in_place else scratch) + piece.slab
+                p.b, p.c = operands.target + piece.target, sums + piece.filters
+                if p.columns > panel.count or is_crowded(piece.pixels[3].other) and self.taps * self.inputs > 32:
+                    self.copy_upstream(piece.pixels, <char*>p.b, panel, scratch)
+                    p.b = scratch + self.upstream_at
                 p.rows = <Offsets*>(scratch + self.rows_at)
                 p.row_count = tabulate(piece.terms, <Offsets*>p.rows)
                 set_runs(&p, piece.pixels, <Offsets*>(scratch + self.runs_at))

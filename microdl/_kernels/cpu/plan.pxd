@@ -1,4 +1,4 @@
-from microdl._kernels.cpu.product cimport Index, Kernels, Matrix, Offsets, Product
+from microdl._kernels.cpu.product cimport Ahead, Index, Kernels, Matrix, Offsets, Product
 
 
 cdef struct Operands:
@@ -9,7 +9,7 @@ cdef struct Operands:
 
 
 cdef struct Panel:  # a few adjacent target channels
-    Index first, count
+    Index index, first, count
 
 
 cdef struct Loop:  # one level of a loop nest over two matrices, with its steps in bytes
@@ -22,18 +22,22 @@ cdef struct Packing:  # where packed filters are, and their steps in bytes
 
 
 cdef Index tabulate(const Loop* loops, Offsets* table) noexcept nogil
+cdef Ahead stretch(const char* data, Index size, Index index, Index count, Index rows) noexcept nogil
 cdef void set_runs(Product* product, Loop* loops, Offsets* table) noexcept nogil
 
 
 cdef class Plan:
     cdef const Kernels* kernels
     cdef int threads
-    cdef bint is_backward
+    cdef bint is_backward, for_weight
     cdef Index item, batch, groups, inputs, outputs, taps
     cdef Index[4] source_steps, target_steps, tap_steps
-    cdef Index width, span, panels, blocks, filter_bytes, scratch_bytes
+    cdef Index width, span, panels, blocks, lead, filter_bytes, scratch_bytes
 
     cdef Panel panel(self, Index index) noexcept nogil
+    cdef void look_ahead(
+        self, Product* product, Ahead* ahead, const Operands* operands, Index block, Panel panel, Index rows
+    ) noexcept nogil
     cdef void move_filters(
         self, char* weight, Panel panel, Index first, Index count, Packing packed, int how
     ) noexcept nogil

@@ -13,6 +13,8 @@ from microdl._kernels.cpu.runtime cimport Job, ceil_div, round_up
 cnp.import_array()
 
 cdef Index ROUND = 256  # the most blocks summed in a row, which bounds a weight gradient's rounding error
+cdef Index TILE_ROWS = 6  # about the height of the micro-kernel's tile
+cdef Index FASTEST_PACE = 2048  # bytes for each tile: a faster prefetch would only hold the arithmetic up
 cdef Index SUMS_BYTES = 1 << 26  # the most memory spent on giving threads weight gradients of their own
 
 
@@ -45,14 +47,21 @@ cdef void set_runs(Product* product, Loop* loops, Offsets* table) noexcept nogil
     product.runs, product.run_count = table, tabulate(loops, table)
 
 
+cdef Ahead stretch(const char* data, Index size, Index index, Index count, Index rows) noexcept nogil:
+    """Share `index` of `count` in `size` bytes, to be fetched while a product does `rows` rows."""
+    cdef Index share = size // count if index < count else 0
+    return Ahead(data + index * share, data + (index + 1) * share, min(share * TILE_ROWS // rows, FASTEST_PACE))
+
+
 cdef class Plan:
     """An algorithm fitted to one correlation. It holds no data, so calls and threads can share it.
 
-    A subclass sets `blocks`, `filter_bytes` (for one panel) and `scratch_bytes`, and overrides the five steps.
+    A subclass overrides the five steps and sets `blocks`, `filter_bytes` (for one panel), `scratch_bytes` and `lead`,
+    which is how many blocks it takes to move on to rows of pixels that this one does not touch.
     """
 
-    def __init__(self, correlation, Index item, int threads, bint across_groups=False):
-        self.kernels, self.item, self.threads = kernels_for(item), item, threads
+    def __init__(self, correlation, Index item, int threads, bint for_weight, bint across_groups=False):
+        self.kernels, self.item, self.threads, self.for_weight = kernels_for(item), item, threads, for_weight
         self.batch, axes, self.groups, self.inputs, self.outputs, self.is_backward = correlation
         self.taps = correlation.taps
         self.source_steps[3], self.target_steps[3] = self.groups * self.inputs * item, self.groups * self.outputs * item
@@ -83,7 +92,22 @@ cdef class Plan:
 
     cdef Panel panel(self, Index index) noexcept nogil:
         cdef Index per_span = ceil_div(self.span, self.width), first = index % per_span * self.width
-        return Panel(index // per_span * self.span + first, min(self.width, self.span - first))
+        return Panel(index, index // per_span * self.span + first, min(self.width, self.span - first))
+
+    cdef void look_ahead(
+        self, Product* product, Ahead* ahead, const Operands* operands, Index block, Panel panel, Index rows
+    ) noexcept nogil:
+        """Has a product, run over `rows` rows in all, fetch two stretches of memory that later steps will need.
+
+        Blocks sweep through the source and target about evenly, so this panel takes its share of a later block's.
+        """
+        cdef Index index = (block + self.lead) * self.panels + panel.index, count = self.blocks * self.panels
+        product.ahead, product.ahead_count = ahead, 2
+        ahead[0] = stretch(operands.source, self.batch * self.source_steps[0], index, count, rows)
+        ahead[1] = stretch(operands.target, self.batch * self.target_steps[0], index, count, rows)
+        if self.blocks == 1 and not self.is_backward:  # the weight is then the larger, and is read panel by panel
+            count = self.groups * self.outputs * self.inputs * self.taps * self.item
+            ahead[0] = stretch(operands.weight, count, panel.index + 1, self.panels, rows)
 
     cdef void move_filters(
         self, char* weight, Panel panel, Index first, Index count, Packing packed, int how
@@ -136,7 +160,7 @@ cdef class Pass(Job):
     cdef Plan plan
     cdef Operands operands
     cdef char* filters  # those of every panel, or NULL
-    cdef Index splits  # how many tasks share a block, each taking some of the panels
+    cdef Index shares, splits  # a task takes one share of the blocks and one split of the panels
     cdef bint over_panels  # the stage: a task is one panel's filters, and not blocks
     cdef bint spoilt
 
@@ -167,36 +191,40 @@ cdef class Correlate(Pass):
         while plan.blocks * self.splits % plan.threads and plan.blocks * self.splits < 6 * plan.threads:
             self.splits += 1
         self.splits = min(self.splits, plan.panels)
-        return self.stage(False, plan.blocks * self.splits)
+        self.shares = min(plan.blocks, 12 * plan.threads)
+        return self.stage(False, self.shares * self.splits)
 
     cdef void task(self, Py_ssize_t index, char* scratch) noexcept nogil:
-        cdef Index panel, block = index // self.splits, split = index % self.splits
+        cdef Index block, panel, share = index // self.splits, split = index % self.splits
         cdef char* filters
         if self.over_panels:
             self.plan.pack(&self.operands, self.plan.panel(index), self.filters_of(index, scratch), scratch)
             return
-        self.plan.load(&self.operands, block, scratch)
-        for panel in range(self.first_panel(split), self.first_panel(split + 1)):
-            filters = self.filters_of(panel, scratch)
-            if not self.filters:
-                self.plan.pack(&self.operands, self.plan.panel(panel), filters, scratch)
-            if not self.plan.multiply(&self.operands, block, self.plan.panel(panel), filters, scratch):
-                self.spoilt = True
+        for block in range(self.plan.blocks * share // self.shares, self.plan.blocks * (share + 1) // self.shares):
+            self.plan.load(&self.operands, block, scratch)
+            for panel in range(self.first_panel(split), self.first_panel(split + 1)):
+                filters = self.filters_of(panel, scratch)
+                if not self.filters:
+                    self.plan.pack(&self.operands, self.plan.panel(panel), filters, scratch)
+                if not self.plan.multiply(&self.operands, block, self.plan.panel(panel), filters, scratch):
+                    self.spoilt = True
 
 
 @cython.final
 cdef class Differentiate(Pass):
     """Blocks are dealt into fixed shares, each with sums of its own, so that the result never depends on timing."""
 
-    cdef Index shares, first_block, block_count
+    cdef Index first_block, block_count
     cdef bint add
 
     cdef int run(self) except -1:
         cdef Plan plan = self.plan
         cdef Block shared
         cdef Index size = plan.panels * plan.filter_bytes
-        self.shares = max(1, min(plan.threads, plan.blocks, SUMS_BYTES // size))
-        self.splits = min(plan.threads // self.shares, plan.panels)
+        # Several shares to a thread let a quick thread make up for a slow one, if they are long enough to pay.
+        cdef Index each = min(max(plan.blocks // (16 * plan.threads), 1), 4) if plan.threads > 1 else 1
+        self.shares = max(1, min(each * plan.threads, plan.blocks, SUMS_BYTES // size))
+        self.splits = min(max(plan.threads // self.shares, 1), plan.panels)
         if plan.blocks > 1:
             shared = take(self.shares * size)
             self.filters = shared.data

@@ -4,6 +4,11 @@ cdef extern from "simd/product.h" nogil:
     struct Offsets:
         Index a, other
 
+    struct Ahead:
+        const char* next
+        const char* end
+        Index pace
+
     struct Product:
         const char* a
         const char* b
@@ -13,6 +18,8 @@ cdef extern from "simd/product.h" nogil:
         const Offsets* runs
         Index row_count, run_count, run_length, columns, a_step, b_step
         bint accumulate
+        Ahead* ahead
+        int ahead_count
 
     struct Matrix:
         char* data

@@ -109,7 +109,7 @@ cdef class Matmul(Job):
         cdef bint pack_b = b.column_step != ITEM or (rows > 8 and b.row_step > B_PITCH)
         for row in range(rows):
             row_offsets[row] = Offsets(row * (A_PITCH if pack_a else a.row_step), row * c.row_step)
-        p.rows, p.row_count, p.runs, p.run_count = row_offsets, rows, &whole, 1
+        p.rows, p.row_count, p.runs, p.run_count, p.ahead_count = row_offsets, rows, &whole, 1, 0
 
         while term < self.depth:
             p.run_length = min(self.depth - term, DOT_DEPTH if dot else DEPTH if pack_b or rows > 8 else 32)

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from microdl._kernels.cpu.correlation import Axis
+from microdl._kernels.cpu.winograd import SIZES
 
 # By the number of points: about how much a transform multiplies rounding errors by.
-ERROR_GAIN = {1: 1.0, 3: 1.2, 4: 1.3, 5: 1.7, 6: 2.3, 7: 3.4, 8: 4.8}
+ERROR_GAIN = {1: 1.0, 3: 1.2, 4: 1.3, 5: 1.7, 6: 2.3, 7: 3.4, 8: 4.7}
 
 
 class Part(NamedTuple):
@@ -69,7 +70,6 @@ def tilings(axis: Axis) -> Iterator[Tiling]:
         return Tiling(outputs, size, grids, grid_step, tiles, period * axis.tap_step, tuple(parts), full_parts)
 
     yield tiling(1, 1, 1)
-    for size in [longest] if longest <= 5 else [3, 4, 5]:
-        for points in ERROR_GAIN:
-            if size > 1 and 2 <= points - size + 1 <= math.ceil(positions / grid_step):
-                yield tiling(points - size + 1, size, grid_step)
+    for outputs, size in SIZES:
+        if 1 < outputs <= math.ceil(positions / grid_step) and (size == longest or 3 <= size <= 5 < longest):
+            yield tiling(outputs, size, grid_step)

@@ -9,9 +9,9 @@ cimport numpy as cnp
 from libc.string cimport memset
 
 from microdl._kernels.cpu.plan cimport (
-    PACK, UNPACK, UNPACK_AND_ADD, Loop, Operands, Packing, Panel, Plan, set_runs, spread, tabulate
+    PACK, UNPACK, UNPACK_AND_ADD, Loop, Operands, Packing, Panel, Plan, set_runs, spread, stretch, tabulate
 )
-from microdl._kernels.cpu.product cimport Index, Offsets, Product
+from microdl._kernels.cpu.product cimport Ahead, Index, Offsets, Product
 from microdl._kernels.cpu.runtime cimport ceil_div, isa, round_up
 
 import numpy as np
@@ -40,12 +40,14 @@ cdef extern from "simd/winograd.h" nogil:
     const Transforms* transforms(int isa)
 
 
-import os
-cdef Index ITEM = 4
-cdef Index STRIP_BYTES = int(os.environ.get("T_STRIP", 20)) << 10  # a strip that is half transformed stays in the first-level cache
-cdef Index BLOCK_BYTES = int(os.environ.get("T_BLOCK", 256)) << 10
-cdef Index LEAST = int(os.environ.get("T_LEAST", 48))
+cdef Index ITEM = 4  # bytes in a float32
+cdef Index STRIP_BYTES = 32 << 10  # a strip that is half transformed stays in the first-level cache
+cdef Index BLOCK_BYTES = 256 << 10  # and a block's points in the second
+cdef Index LEAST_TILES = 24  # in a block, to pay for reading the filters
 cdef Index FILTER_CHANNELS = 16  # transformed at a time
+
+# The pairs (m, r) for which F(m, r) is compiled.
+SIZES = [(m, n - m + 1) for n in range(1, 9) for m in range(1, n + 1) if transforms(isa()).contract[n][m] != NULL]
 
 
 cdef struct Part:
@@ -100,7 +102,7 @@ cdef class Winograd(Plan):
     cdef list tables
 
     def __init__(self, correlation, tilings, int threads, bint for_weight):
-        Plan.__init__(self, correlation, ITEM, threads)
+        Plan.__init__(self, correlation, ITEM, threads, for_weight)
         self.transforms, self.tables = transforms(isa()), [np.array(tiling.parts, np.intp) for tiling in tilings]
         self.points, self.parts, self.tiles = 1, 1, self.batch
         cdef int i
@@ -120,18 +122,16 @@ cdef class Winograd(Plan):
         self.tile_step = spread(self.parts * self.part_step)
         self.filter_plane = round_up(self.parts * self.inputs * self.row_bytes, 128) + 64
         self.filter_bytes = self.points * self.filter_plane
-        self.choose_block(for_weight)
+        self.choose_block()
         self.source_plane = round_up(self.block_tiles * self.tile_step, 128) + 64
         self.target_plane = round_up(self.block_tiles * self.row_bytes, 128) + 64
 
-        cdef Index column_points = self.points // self.axes[2].points
-        self.strip_channels = max(self.width, 64 if self.points <= 64 else 16)
+        cdef Axis across = self.axes[2]
+        cdef Index rows = self.points // across.points
+        self.strip_channels = max(self.width, 64 if self.axes[0].points == 1 else 16)
         cdef Index cell = max(min(self.part_step, self.strip_channels * ITEM), self.row_bytes)
-        self.strip_tiles = max(1, (STRIP_BYTES // (column_points * cell) - self.axes[2].taps + 1) // self.axes[2].outputs)
-        cdef Index strip_bytes = column_points * max(
-            (self.strip_tiles * self.axes[2].outputs + self.axes[2].taps) * cell,
-            self.axes[2].points * self.strip_channels * ITEM,
-        )
+        self.strip_tiles = max(1, (STRIP_BYTES // (rows * cell) - across.taps + 1) // across.outputs)
+        cdef Index strip_bytes = rows * (self.strip_tiles * across.outputs + across.taps) * self.strip_channels * ITEM
         cdef Index table_bytes = round_up(max(self.block_tiles, self.parts * self.inputs) * sizeof(Offsets), 64)
         self.target_at = self.points * self.source_plane
         self.taps_at = self.target_at + self.points * self.target_plane
@@ -140,17 +140,18 @@ cdef class Winograd(Plan):
         self.strip_at = self.runs_at + table_bytes
         self.scratch_bytes = self.strip_at + 2 * strip_bytes
 
-    cdef void choose_block(self, bint for_weight) noexcept:
-        cdef Index wanted = BLOCK_BYTES // (self.points * (self.tile_step + self.row_bytes))
-        if self.panels * self.filter_bytes > BLOCK_BYTES:
-            wanted = max(wanted, LEAST)
-        wanted = max(24, wanted // 6 * 6)
+    cdef void choose_block(self) noexcept:
+        cdef Index wanted = max(LEAST_TILES, BLOCK_BYTES // (self.points * (self.tile_step + self.row_bytes)) // 6 * 6)
+        if self.panels * self.filter_bytes > (1 if self.for_weight else 16) * BLOCK_BYTES:
+            wanted = max(wanted, 2 * LEAST_TILES)  # each block goes through all the filters, and these are far away
         if self.tiles <= 2 * wanted and self.panels >= 2 * self.threads:
             self.blocks = 1
         else:
             self.blocks = round_up(ceil_div(self.tiles, wanted), self.threads)
         self.block_tiles = min(self.tiles, round_up(ceil_div(self.tiles, self.blocks), 2))
         self.blocks = ceil_div(self.tiles, self.block_tiles)
+        cdef Index band = self.axes[2].tiles * (self.axes[1].tiles if self.axes[0].outputs > 1 else 1)
+        self.lead = 1 + band // self.block_tiles
 
     # Transforms of a strip: along the depth, the height and the width in turn, or back.
 
@@ -164,11 +165,12 @@ cdef class Winograd(Plan):
         cdef Index row = ((strip.tiles - 1) * self.axes[2].outputs + width.size) * cell
         cdef Index slices = self.axes[0].points, rows = self.axes[1].points
         cdef char* values = strip.values + channel * ITEM + width.first * width.step
+        cdef char* points = strip.points + channel * ITEM
         cdef char* middle = buffer + slices * rows * row
         cdef const float* bias = strip.bias + channel if strip.bias else NULL
         sweeps[2] = Sweep(
             Lines(buffer, cell, row, self.axes[2].outputs * cell),
-            Lines(strip.points + channel * ITEM, strip.point_step, self.axes[2].points * strip.point_step, strip.tile_step),
+            Lines(points, strip.point_step, self.axes[2].points * strip.point_step, strip.tile_step),
             slices * rows, strip.tiles, cell // ITEM, 0, width.size, NULL,
         )
         sweeps[1] = Sweep(
@@ -182,7 +184,8 @@ cdef class Winograd(Plan):
             Lines(middle + height.first * row, rows * row, row, cell),
             height.last - height.first, columns, channels, depth.first, depth.last, bias,
         )
-        sweeps[1].values, sweeps[1].channels, sweeps[1].bias = Lines(middle, row, rows * row, cell), cell // ITEM, <float*>NULL
+        sweeps[1].values, sweeps[1].channels = Lines(middle, row, rows * row, cell), cell // ITEM
+        sweeps[1].bias = NULL
         return 0
 
     cdef void expand(self, const Strip* strip, char* scratch) noexcept nogil:
@@ -200,7 +203,8 @@ cdef class Winograd(Plan):
             channel += self.strip_channels
 
     cdef inline void zero_margins(self, const Sweep* sweep, Index first, Index last) noexcept nogil:
-        cdef Index i, row = sweep.values.outer_step, before = first * sweep.values.step, after = last * sweep.values.step
+        cdef Index i, row = sweep.values.outer_step
+        cdef Index before = first * sweep.values.step, after = last * sweep.values.step
         for i in range(sweep.outer if before else 0):
             memset(sweep.values.data + i * row, 0, before)
         for i in range(sweep.outer if after < row else 0):
@@ -251,21 +255,26 @@ cdef class Winograd(Plan):
     cdef Strip source_strip(self, char* source, const Cursor* cursor, Index part, char* scratch) noexcept nogil:
         cdef Strip strip
         cdef const Axis* axis
-        cdef Index i, start, spacing, count
+        cdef Index i, step, start, spacing, count, reach = cursor.image * self.source_steps[0] + self.part_step
         strip.values, strip.bias = source + cursor.image * self.source_steps[0], <float*>NULL
         for i in range(3):
-            axis = &self.axes[i]
+            axis, step = &self.axes[i], self.source_steps[i + 1]
             start = cursor.position[i] * axis.source_stride + self.part(part, i).shift
             spacing = axis.grid_step * axis.source_stride
             count = axis.points + ((cursor.length - 1) * axis.outputs if i == 2 else 0)
-            strip.values += start * self.source_steps[i + 1]
-            strip.windows[i] = window(axis.points, spacing * self.source_steps[i + 1], start, spacing, axis.source_size, count)
+            strip.values += start * step
+            strip.windows[i] = window(axis.points, spacing * step, start, spacing, axis.source_size, count)
+            reach += (start + (strip.windows[i].last - 1) * spacing) * step
         strip.tiles, strip.channels = cursor.length, self.groups * self.inputs
+        if reach <= self.batch * self.source_steps[0]:  # whole vectors load faster, and the extra lanes are never used
+            strip.channels = self.part_step // ITEM
         strip.points = scratch + cursor.done * self.tile_step + part * self.part_step
         strip.point_step, strip.tile_step = self.source_plane, self.tile_step
         return strip
 
-    cdef Strip target_strip(self, const Operands* operands, const Cursor* cursor, Panel panel, char* scratch) noexcept nogil:
+    cdef Strip target_strip(
+        self, const Operands* operands, const Cursor* cursor, Panel panel, char* scratch
+    ) noexcept nogil:
         cdef Strip strip
         cdef const Axis* axis
         cdef Index i, step, count
@@ -328,7 +337,7 @@ cdef class Winograd(Plan):
         cdef Cursor cursor = self.start(block)
         cdef Strip strip
         cdef bint finite = True
-        self.products(cursor.stop - cursor.tile, panel, filters, scratch, False, False)
+        self.products(operands, block, panel, filters, scratch, False)
         while self.advance(&cursor):
             strip = self.target_strip(operands, &cursor, panel, scratch)
             finite &= self.contract(&strip, scratch)
@@ -344,7 +353,7 @@ cdef class Winograd(Plan):
             self.expand(&strip, scratch)
         if first and panel.count < self.width:  # the spare columns must pass for finite
             memset(sums, 0, self.filter_bytes)
-        self.products(cursor.done, panel, sums, scratch, True, not first)
+        self.products(operands, block, panel, sums, scratch, not first)
 
     cdef bint unpack(self, const Operands* operands, Panel panel, char* sums, bint add, char* scratch) noexcept nogil:
         cdef Packing packed = self.packing(scratch)
@@ -362,9 +371,11 @@ cdef class Winograd(Plan):
         return finite
 
     cdef void products(
-        self, Index tiles, Panel panel, char* filters, char* scratch, bint for_weight, bint accumulate
+        self, const Operands* operands, Index block, Panel panel, char* filters, char* scratch, bint accumulate
     ) noexcept nogil:
-        """At each point, target = source x filters or, `for_weight`, filters = source' x target."""
+        """At each point, target = source x filters or, for the weight's gradient, filters = source' x target."""
+        cdef Index tiles = min(self.block_tiles, self.tiles - block * self.block_tiles)
+        cdef bint for_weight = self.for_weight
         cdef Loop[4] terms, over_tiles
         cdef Product p
         cdef Index point, i, count, a, other
@@ -373,6 +384,9 @@ cdef class Winograd(Plan):
         cdef char* target
         p.rows, p.accumulate = <Offsets*>(scratch + self.rows_at), accumulate
         p.bias = NULL
+        cdef Ahead[3] ahead
+        cdef Index rows = self.parts * self.inputs if for_weight else tiles
+        self.look_ahead(&p, ahead, operands, block, panel, self.points * rows)
         p.columns = round_up(panel.count, self.kernels.lanes)
         for point in range(self.points):
             stale = False
@@ -391,6 +405,9 @@ cdef class Winograd(Plan):
             p.a = scratch + point * self.source_plane + panel.first // self.outputs * self.inputs * ITEM
             target = scratch + self.target_at + point * self.target_plane
             p.b, p.c = target if for_weight else filters, filters if for_weight else target
+            if for_weight and self.target_at > 4 * BLOCK_BYTES:  # out of cache, and read down its columns
+                ahead[2] = stretch(scratch, self.target_at, point + 1, self.points, rows)
+                p.ahead_count = 3
             self.kernels.multiply(&p)
             filters += self.filter_plane
             for i in reversed(range(3)):

@@ -10,6 +10,14 @@ constexpr int PANEL_VECTORS = REGISTERS / 8;
 template <class T>
 INLINE T* at(const char* base, Index offset = 0) { return (T*)(base + offset); }
 
+INLINE void fetch_ahead(const Product& p) {
+    for (Ahead* ahead = p.ahead; ahead < p.ahead + p.ahead_count; ahead++) {
+        const char *line = ahead->next, *stop = min(line + ahead->pace, ahead->end);
+        for (; line < stop; line += 64) __builtin_prefetch(line, 0, 2);
+        ahead->next = line;
+    }
+}
+
 // Rows x Vectors sums stay in registers from the first term to the store.
 template <class T, bool Lanewise, int Rows, int Vectors>
 INLINE void multiply_tile(const Product& p, const Offsets* rows) {
@@ -18,7 +26,6 @@ INLINE void multiply_tile(const Product& p, const Offsets* rows) {
     const char* a[Rows];
     UNROLL for (int i = 0; i < Rows; i++) {
         a[i] = p.a + rows[i].a;
-        __builtin_prefetch(p.c + rows[i].other, 1);
         UNROLL for (int j = 0; j < Vectors; j++) sums[i][j] = Vector<T>{};
     }
     const Index a_step = p.a_step, b_step = p.b_step;
@@ -35,33 +42,41 @@ INLINE void multiply_tile(const Product& p, const Offsets* rows) {
                     sums[i][j] += (Lanewise ? load(term + j * L) : broadcast(*term)) * right[j];
             }
             offset += a_step, b += b_step;
+            asm("" : "+r"(offset));  // keeps one index for all the rows
         } while (--left);
     } while (++run < p.runs + p.run_count);
 
     const int tail = p.columns - (Vectors - 1) * L;
-    if (p.bias)
-        UNROLL for (int j = 0; j < Vectors; j++) {
-            const Vector<T> bias = load_first(at<T>(p.bias) + j * L, j < Vectors - 1 ? L : tail);
-            UNROLL for (int i = 0; i < Rows; i++) sums[i][j] += bias;
-        }
     char* const c = p.c;
-    const bool accumulate = p.accumulate;
-    UNROLL for (int i = 0; i < Rows; i++) {
-        T* target = at<T>(c, rows[i].other);
-        UNROLL for (int j = 0; j < Vectors; j++, target += L) {
-            if (j < Vectors - 1 || tail == L)
-                store(target, accumulate ? sums[i][j] + load(target) : sums[i][j]);
-            else
-                store_first(target, accumulate ? sums[i][j] + load_first(target, tail) : sums[i][j], tail);
+    const auto each_sum = [&](auto act) __attribute__((always_inline)) {
+        UNROLL for (int i = 0; i < Rows; i++) {
+            T* target = at<T>(c, rows[i].other);
+            UNROLL for (int j = 0; j < Vectors; j++) act(sums[i][j], target + j * L, j);
         }
+    };
+    if (const T* bias = at<T>(p.bias)) {
+        const Vector<T> last = load_first(bias + (Vectors - 1) * L, tail);
+        each_sum([&](Vector<T>& sum, T*, int j) { sum += j < Vectors - 1 ? load(bias + j * L) : last; });
+    }
+    if (tail == L) {
+        if (p.accumulate) each_sum([](Vector<T>& sum, T* target, int) { sum += load(target); });
+        each_sum([](Vector<T>& sum, T* target, int) { store(target, sum); });
+    } else {
+        const bool accumulate = p.accumulate;
+        each_sum([&](Vector<T>& sum, T* target, int j) __attribute__((always_inline)) {
+            if (accumulate) sum += j < Vectors - 1 ? load(target) : load_first(target, tail);
+            j < Vectors - 1 ? store(target, sum) : store_first(target, sum, tail);
+        });
     }
 }
 
 // Covers the rows with the tallest tiles that fit, but ends on two of middling height rather than on a sliver.
 template <class T, bool Lanewise, int Rows, int Vectors>
 void multiply_rows(const Product& p, const Offsets* rows, Index count) {
-    for (; count >= Rows && (Rows <= 4 || count == Rows || count > Rows + 2); rows += Rows, count -= Rows)
+    for (; count >= Rows && (Rows <= 4 || count == Rows || count > Rows + 2); rows += Rows, count -= Rows) {
+        fetch_ahead(p);
         multiply_tile<T, Lanewise, Rows, Vectors>(p, rows);
+    }
     if constexpr (Rows > 1)
         if (count) multiply_rows<T, Lanewise, (Rows > 4 ? Rows - 2 : Rows - 1), Vectors>(p, rows, count);
 }
@@ -103,7 +118,7 @@ template <class T, int Columns = 3>
 void dot_columns(const Product& p, Index column) {
     for (; column + Columns <= p.columns; column += Columns) {
         Index row = 0;
-        for (; row + 4 <= p.row_count; row += 4) dot_tile<T, 4, Columns>(p, p.rows + row, column);
+        for (; row + 4 <= p.row_count; row += 4) fetch_ahead(p), dot_tile<T, 4, Columns>(p, p.rows + row, column);
         for (; row < p.row_count; row++) dot_tile<T, 1, Columns>(p, p.rows + row, column);
     }
     if constexpr (Columns > 1) dot_columns<T, Columns - 1>(p, column);
@@ -125,13 +140,12 @@ INLINE void transpose_block(const char* source, Index column_step, char* target,
     using Four = Vector<T, 4 * sizeof(T)>;
     Four v[4];
     UNROLL for (int j = 0; j < 4; j++) v[j] = load<T, sizeof(Four)>(at<T>(source, j * column_step));
-    const Four low[2] = {{v[0][0], v[1][0], v[0][1], v[1][1]}, {v[2][0], v[3][0], v[2][1], v[3][1]}};
-    const Four high[2] = {{v[0][2], v[1][2], v[0][3], v[1][3]}, {v[2][2], v[3][2], v[2][3], v[3][3]}};
-    UNROLL for (int i = 0; i < 4; i++) {
-        const Four* pair = i < 2 ? low : high;
-        const int k = i % 2 * 2;
-        put<Accumulate>(at<T>(target, i * row_step), Four{pair[0][k], pair[0][k + 1], pair[1][k], pair[1][k + 1]});
+    UNROLL for (int round = 0; round < 2; round++) {
+        const Four a = v[0], b = v[1], c = v[2], d = v[3];
+        v[0] = SHUFFLE(a, c, 0, 4, 1, 5), v[1] = SHUFFLE(a, c, 2, 6, 3, 7);
+        v[2] = SHUFFLE(b, d, 0, 4, 1, 5), v[3] = SHUFFLE(b, d, 2, 6, 3, 7);
     }
+    UNROLL for (int i = 0; i < 4; i++) put<Accumulate>(at<T>(target, i * row_step), v[i]);
 }
 
 template <class T, bool Accumulate>
@@ -170,25 +184,20 @@ void copy(const Matrix* source, const Matrix* target, Index rows, Index columns,
 template <class T>
 void pick(const Matrix* source, const Matrix* target, Index rows, const int* picks, Index columns) {
     constexpr int L = LANES<T>;
-    const Matrix from = *source, to = *target;
-    for (Index j = 0; j < columns; j += L, picks += L) {  // picks ascend within a vector
-        const int first = picks[0], span = picks[L - 1] - first + 1;
-        decltype(Vector<T>{} < 0) lanes;
-        for (int lane = 0; lane < L; lane++) lanes[lane] = picks[lane] - first;
-        for (Index i = 0; i < rows; i++) {
-            const T* window = at<T>(from.data, i * from.row_step) + first;
+    for (Index i = 0; i < rows; i++) {
+        const T* from = at<T>(source->data, i * source->row_step);
+        T* to = at<T>(target->data, i * target->row_step);
+        const Index readable = (rows - i) * source->row_step / sizeof(T);
+        for (Index j = 0; j < columns; j += L) {
+            const int first = picks[j];
             Vector<T> picked;
-            if (VECTOR_BYTES > 16 && span <= L) {  // one load and one shuffle
-                const Vector<T> whole = load_first(window, span);
-#if defined(__clang__)
-                UNROLL for (int lane = 0; lane < L; lane++) picked[lane] = whole[lanes[lane]];
-#else
-                picked = __builtin_shuffle(whole, lanes);
-#endif
+            if (VECTOR_BYTES > 16 && picks[j + L - 1] < first + L && first + L <= readable) {  // a load and a shuffle
+                const auto lanes = load<int, 4 * L>(picks + j) - first;
+                picked = permute(load(from + first), __builtin_convertvector(lanes, decltype(picked < 0)));
             } else {
-                UNROLL for (int lane = 0; lane < L; lane++) picked[lane] = window[picks[lane] - first];
+                UNROLL for (int lane = 0; lane < L; lane++) picked[lane] = from[picks[j + lane]];
             }
-            store(at<T>(to.data, i * to.row_step) + j, picked);
+            store(to + j, picked);
         }
     }
 }

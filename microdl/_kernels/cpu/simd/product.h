@@ -7,6 +7,12 @@ struct Offsets {
     Index a, other;
 };
 
+// Memory that will be needed soon. A product fetches `pace` more bytes of it with each tile of rows.
+struct Ahead {
+    const char *next, *end;
+    Index pace;
+};
+
 // c = a b + bias, or c += a b, for one narrow panel of columns.
 //
 // Rows may lie anywhere, and the sum is made of equally long runs that may lie anywhere. That is what lets a
@@ -19,6 +25,8 @@ struct Product {
     Index row_count, run_count, run_length, columns;
     Index a_step, b_step;  // from one term of a run to the next
     bool accumulate;
+    Ahead* ahead;
+    int ahead_count;
 };
 
 // A matrix with any strides.
@@ -39,7 +47,8 @@ struct Kernels {
 
     // target = source, or target += source.
     void (*copy)(const Matrix* source, const Matrix* target, Index rows, Index columns, bool accumulate);
-    // target[row, column] = source[row, picks[column]], for whole vectors of columns. Both have adjacent columns.
+    // target[row, column] = source[row, picks[column]], for whole vectors of adjacent columns whose picks ascend.
+    // The source has no gaps.
     void (*pick)(const Matrix* source, const Matrix* target, Index rows, const int* picks, Index columns);
 };
 

@@ -77,6 +77,21 @@ INLINE void store_first(T* target, Vector<T> vector, int count) {
 #endif
 }
 
+// SHUFFLE takes lanes of two vectors by constant indices, and permute those of one by a vector of indices.
+#if defined(__clang__)
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+template <class V, class Indices>
+INLINE V permute(V vector, Indices indices) {
+    V result;
+    UNROLL for (unsigned lane = 0; lane < sizeof(V) / sizeof(vector[0]); lane++) result[lane] = vector[indices[lane]];
+    return result;
+}
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, decltype(a < b){__VA_ARGS__})
+template <class V, class Indices>
+INLINE V permute(V vector, Indices indices) { return __builtin_shuffle(vector, indices); }
+#endif
+
 // The sum of the lanes, by halves.
 template <class T, int Bytes = VECTOR_BYTES>
 INLINE T sum_lanes(Vector<T, Bytes> vector) {

@@ -145,22 +145,25 @@ bool contract(const Sweep* sweep) {
     return sum_lanes<float>(poison) == 0;
 }
 
-// F(1, 1), the identity, and every F(m, r) with m and r of at least 2.
-template <int N = MAX_POINTS, int K = N - 1>
+template <int N, int K>
+constexpr void add_side(Transforms& table) {
+    table.interpolate[N] = expand<N, N>, table.evaluate[N][K] = expand<N, K>, table.contract[N][K] = contract<N, K>;
+}
+
+// Compiles F(m, R) for each m in M.
+template <int R, int... M>
+constexpr void add(Transforms& table) {
+    ((add_side<M + R - 1, M>(table), add_side<M + R - 1, R>(table)), ...);
+}
+
 constexpr Transforms list_transforms() {
-    if constexpr (N < 3) {
-        Transforms table{};
-        table.interpolate[1] = table.evaluate[1][1] = expand<1, 1>, table.contract[1][1] = contract<1, 1>;
-        return table;
-    } else if constexpr (K < 2) {
-        Transforms table = list_transforms<N - 1>();
-        table.interpolate[N] = expand<N, N>;
-        return table;
-    } else {
-        Transforms table = list_transforms<N, K - 1>();
-        table.evaluate[N][K] = expand<N, K>, table.contract[N][K] = contract<N, K>;
-        return table;
-    }
+    Transforms table{};
+    add<1, 1>(table);  // the identity
+    add<2, 2, 3, 4, 5>(table);
+    add<3, 2, 3, 4, 5, 6>(table);
+    add<4, 2, 3, 4, 5>(table);
+    add<5, 2, 3, 4>(table);
+    return table;
 }
 
 }  // namespace

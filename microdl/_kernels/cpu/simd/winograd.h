@@ -19,6 +19,7 @@ struct Sweep {
 };
 
 // F(m, r) makes m outputs of a filter with r taps from n = m + r - 1 products, one at each of n points.
+// Sizes that are not compiled are null.
 struct Transforms {
     // [n]: from n inputs to points.
     void (*interpolate[MAX_POINTS + 1])(const Sweep*);
