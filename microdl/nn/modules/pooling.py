@@ -67,12 +67,12 @@ class _MaxUnpoolNd(_Wrapper):
         return self._function(input, indices, output_size=output_size, **self._options())
 
 
-class _LPPoolNd(_Windowed):
+class _LPPoolNd(_Layer):
     def __init__(
         self, norm_type: float, kernel_size: Ints, stride: Ints | None = None, ceil_mode: bool = False
     ) -> None:
-        super().__init__(kernel_size, stride)
-        self._keep(norm_type=norm_type, ceil_mode=ceil_mode)
+        super().__init__()
+        self._keep(norm_type=norm_type, kernel_size=kernel_size, stride=stride, ceil_mode=ceil_mode)
 
 
 class MaxPool1d(_MaxPoolNd, function=F.max_pool1d):

@@ -1,0 +1,59 @@
+"""The switches and names that PyTorch scripts touch before they get to work."""
+
+import pytest
+
+import microdl
+from microdl import nn
+
+
+def test_device_queries_agree_with_one_another():
+    available = microdl.cuda.is_available()
+    assert microdl.accelerator.is_available() is available is (microdl.cuda.device_count() > 0)
+    assert microdl.accelerator.current_accelerator() == (microdl.device("cuda") if available else None)
+    assert not microdl.mps.is_available()
+
+
+def test_speed_switches_leave_a_training_step_as_it_was():
+    def plain(model, optimizer, x):
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    @microdl.compile(mode="max-autotune")
+    def tuned(model, optimizer, x):
+        microdl.set_float32_matmul_precision("high")
+        microdl.use_deterministic_algorithms(True)
+        scaler = microdl.cuda.amp.GradScaler(enabled=True)
+        model.to(memory_format=microdl.channels_last, non_blocking=True).compile()
+        with microdl.autocast("cpu", dtype=microdl.bfloat16):
+            loss = microdl.autocast("cpu")(microdl.compile(model).forward)(x).square().mean()
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+        microdl.cuda.synchronize()
+        microdl.cuda.empty_cache()
+
+    weights = []
+    for step in (plain, tuned):
+        microdl.manual_seed(0)
+        model = nn.Conv2d(2, 2, 3)
+        step(model, microdl.optim.SGD(model.parameters(), lr=0.1), microdl.randn(1, 2, 4, 4))
+        weights.append(model.weight)
+    assert microdl.equal(*weights)
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "advice"),
+    [
+        (microdl, "jit", "ir.trace"),
+        (microdl, "hub", "microdl.load"),
+        (nn, "LazyLinear", "input size"),
+        (nn.functional, "upsample_nearest", "interpolate"),
+        (microdl.vision.models, "vgg16", "change its imports"),
+        (nn, "Nonsense", "has no attribute 'Nonsense'$"),
+    ],
+)
+def test_a_missing_name_comes_with_advice(module, name, advice):
+    assert not hasattr(module, name)
+    with pytest.raises(AttributeError, match=advice):
+        getattr(module, name)
