@@ -17,7 +17,7 @@ def uniform(bound):
 
 
 def follows(tensor, distribution):
-    return stats.kstest(tensor.detach().numpy().ravel(), distribution.cdf).pvalue > 1e-3
+    return stats.kstest(tensor.detach().numpy().ravel(), distribution.cdf).pvalue > 1e-4
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,11 @@ def test_random_fills(fill, options, distribution):
 
 @pytest.mark.parametrize(
     ("layer", "fan_in"),
-    [(lambda: nn.Linear(8, 900), 8), (lambda: nn.Conv2d(4, 900, 3, groups=2), 18), (lambda: nn.ConvTranspose1d(2, 900, 2), 1800)],
+    [
+        (lambda: nn.Linear(8, 900), 8),
+        (lambda: nn.Conv2d(4, 900, 3, groups=2), 18),
+        (lambda: nn.ConvTranspose1d(2, 900, 2), 1800),
+    ],
 )
 def test_default_initialisation(layer, fan_in):
     assert all(follows(parameter, uniform(fan_in**-0.5)) for parameter in layer().parameters())

@@ -32,7 +32,11 @@ def test_resnets_have_torchvisions_sizes_and_keys(without_data, build, parameter
 def test_dilation_keeps_the_resolution(without_data):
     options = {"groups": 32, "width_per_group": 4, "replace_stride_with_dilation": [False, True, True]}
     model = models.ResNet(models.Bottleneck, [1, 1, 2, 2], **options).to("meta")
-    assert nn.Sequential(*list(model.children())[:-2])(microdl.empty(1, 3, 64, 64, device="meta")).shape[1:] == (2048, 8, 8)
+    assert nn.Sequential(*list(model.children())[:-2])(microdl.empty(1, 3, 64, 64, device="meta")).shape[1:] == (
+        2048,
+        8,
+        8,
+    )
     assert [block.conv2.dilation[0] for block in (*model.layer3, *model.layer4)] == [1, 2, 2, 4]
     assert model.layer1[0].conv2.weight.shape == (128, 4, 3, 3)
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from microdl._creation import arange
 from microdl._errors import ShapeError
-from microdl._ops.conv import Ints, geometry_of
+from microdl._ops.conv import Ints
 from microdl._ops.join import constant_pad
 from microdl._ops.resample import edge_pad, interpolate
 from microdl._size import Shape, per_axis
@@ -73,13 +73,14 @@ def _patches(like: Tensor, space: Shape, kernel_size: Ints, *options: Ints) -> t
     """Each patch's positions (taps, patches) in the flattened padded image, that image's size, and its padding."""
     kernel = per_axis("unfold", "kernel_size", kernel_size, 2)
     dilation, padding, stride = (per_axis("unfold", "option", each, 2) for each in options)
-    geometry_of(2, (1, 1, *space), (1, 1, *kernel), stride, padding, dilation, 1)  # checks that a patch fits
     padded = tuple(size + 2 * margin for size, margin in zip(space, padding, strict=True))
+    extents = [(taps - 1) * gap + 1 for taps, gap in zip(kernel, dilation, strict=True)]
+    if min(*kernel, *dilation, *stride) < 1 or min(padding) < 0 or extents[0] > padded[0] or extents[1] > padded[1]:
+        found = f"kernel_size={kernel}, dilation={dilation}, padding={padding}, stride={stride}"
+        raise ShapeError(f"unfold and fold need positive options and a patch that fits in {space}, got {found}")
     positions = arange(math.prod(padded), device=like.device).view(padded)
     for axis in (0, 1):
-        positions = positions.unfold(axis, (kernel[axis] - 1) * dilation[axis] + 1, stride[axis])[
-            ..., :: dilation[axis]
-        ]
+        positions = positions.unfold(axis, extents[axis], stride[axis])[..., :: dilation[axis]]
     return positions.reshape(-1, math.prod(kernel)).t(), padded, [padding[1], padding[1], padding[0], padding[0]]
 
 

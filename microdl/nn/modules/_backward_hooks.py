@@ -64,9 +64,13 @@ class BackwardWatch:
         return _with_checkpoint(args, self._leave)
 
     def outputs(self, output: Any) -> Any:
-        if not isinstance(output, tuple):
-            return _with_checkpoint([output], self._enter)[0]
-        return getattr(output, "_make", tuple)(_with_checkpoint(output, self._enter))  # a named tuple stays one
+        given = output if isinstance(output, tuple) else (output,)
+        results = list(_with_checkpoint(given, self._enter))
+        for place, (original, copy) in enumerate(zip(given, results, strict=True)):
+            if copy is not original and not original.is_leaf and original._view is None:
+                original._take_history(copy)  # a forward hook that kept it must see later in-place writes
+                results[place] = original
+        return getattr(output, "_make", tuple)(results) if given is output else results[0]  # named tuples stay so
 
     def _enter(self, grad_output: Gradients) -> Gradients:
         self.grad_output = grad_output = self._run(self.pre_hooks, grad_output)

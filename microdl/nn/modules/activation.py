@@ -48,6 +48,8 @@ class ReLU(_InPlace, function=F.relu):
 class ReLU6(_InPlace, function=F.relu6):
     """input, limited to [0, 6]."""
 
+    min_val, max_val = 0.0, 6.0
+
 
 class SiLU(_InPlace, function=F.silu):
     """input * sigmoid(input)."""
