@@ -34,6 +34,7 @@ from microdl._ops.order import *
 from microdl._ops.reduce import *
 from microdl._ops.selection import *
 from microdl._ops.slicing import *
+from microdl._ops.softmax import *
 from microdl._ops.subscript import index_put
 from microdl._ops.transcendental import *
 from microdl._ops.views import *

@@ -25,6 +25,7 @@ from microdl._ops import (
     reduce,
     selection,
     slicing,
+    softmax,
     subscript,
     transcendental,
     views,
@@ -482,6 +483,7 @@ class Tensor(Variable):
 
     # Last, as they hide the modules of the same names from the lines above
     gather, matmul = gather.gather, matmul.matmul
+    log_softmax, softmax = softmax.log_softmax, softmax.softmax
 
 
 Variable.tensor_class = Tensor
