@@ -70,7 +70,10 @@ class Padding(AxisMap):
         sources, last = np.arange(self.length)[:, None] - self.before, self.size - 1
         if self.mode == "reflect":
             sources = last - abs(last - abs(sources))
-        return sources % self.size if self.mode == "circular" else sources.clip(0, last), np.ones(1)
+        elif self.mode == "circular":  # what is cropped does not come round again
+            start, stop = max(-self.before, 0), min(self.length - self.before, self.size)
+            sources = start + (sources - start) % (stop - start)
+        return sources.clip(0, last), np.ones(1)
 
 
 @dataclass(frozen=True)
@@ -116,10 +119,11 @@ class Table(NamedTuple):
     weights: np.ndarray  # (entries,) float64
     taps: np.ndarray  # (entries,) int64: each entry's place in its row, before any transposing
     width: int  # the most entries in a row, before any transposing
+    longest: int  # the same, as the table stands
 
     def padded(self) -> Rows:
         """Sources and weights as (rows, taps). A short row repeats its last source, with a weight of 0."""
-        entries = self.starts[:-1, None] + np.arange(max(np.diff(self.starts).max(), 1))
+        entries = self.starts[:-1, None] + np.arange(max(self.longest, 1))
         stops = self.starts[1:, None]
         kept = np.minimum(entries, stops - 1)
         return np.append(self.sources, 0)[kept], np.append(self.weights, 0)[kept] * (entries < stops)
@@ -133,7 +137,7 @@ def _expand(axis: AxisMap, transposed: bool) -> Table:
         order = sources.argsort(kind="stable")
         rows, sources, weights, taps = sources[order], rows[order], weights[order], taps[order]
     starts = rows.searchsorted(np.arange((axis.size if transposed else axis.length) + 1))
-    return Table(starts, sources, weights, taps, int(taps.max(initial=0)) + 1)
+    return Table(starts, sources, weights, taps, int(taps.max(initial=0)) + 1, int(np.diff(starts).max()))
 
 
 _short_tables, _long_tables = functools.lru_cache(256)(_expand), functools.lru_cache(16)(_expand)

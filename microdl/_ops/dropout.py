@@ -40,4 +40,5 @@ def drop(input: Tensor, p: float, seed: int, rank: int | None = None, inplace: b
     if not 0 <= p <= 1:
         raise ShapeError(f"dropout needs a probability in [0, 1], got {p}")
     rank = input.ndim if rank is None else min(rank, input.ndim)
-    return _dropout(input, float(p), seed % 2**64, rank, out=input if inplace else None)
+    seed = seed * 0x9E3779B97F4A7C15 % 2**64  # so that seeds which are alike differ in both halves
+    return _dropout(input, float(p), seed ^ (seed >> 32), rank, out=input if inplace else None)

@@ -88,7 +88,7 @@ def edge_pad(input: Tensor, pad: Sequence[int], mode: str) -> Tensor:
         raise ShapeError(f"{mode} pad needs a pair of amounts for each of 1 to 3 axes, got {amounts}")
     space, axes = space_of(f"{mode} pad by {amounts}", len(amounts) // 2, input), []
     for size, before, after in zip(space, amounts[-2::-2], amounts[::-2], strict=True):
-        most = {"reflect": size - 1, "circular": size}.get(mode, MAX_SIZE)
+        most = {"reflect": size - 1, "circular": size + min(before, after, 0)}.get(mode, MAX_SIZE)
         if max(before, after) > most or size + before + after < 1:
             raise ShapeError(
                 f"{mode} pad needs amounts of at most {most} that leave something of an axis of size {size}, "
@@ -144,7 +144,9 @@ def interpolate(
     axes: list[AxisMap] = []
     samples = _lengths_and_steps(space, size, scale_factor, bool(recompute_scale_factor))
     for old, (new, step) in zip(space, samples, strict=True):
-        if align_corners:
+        if new == old and (kind == "linear" or antialias or (mode, rank) == ("nearest", 2)):
+            step = 1.0  # whatever the scale_factor, PyTorch copies such an axis in these modes
+        elif align_corners:
             step = (old - 1) / (new - 1) if new > 1 else 0.0
         sampled = Interpolation(old, new, step, kind, bool(align_corners), bool(antialias))
         axes.append(Adaptive(old, new) if mode == "area" else sampled)

@@ -7,6 +7,7 @@ import scipy.special as special
 from microdl._kernels.geometry import ConvGeometry
 from tests.kernels import conv_oracle
 from tests.ops.case import Case, Uniform, function, functional, positive, unit
+from tests.ops.layer_table import LAYERS
 
 X, ROW, COLUMN = (2, 3, 4), (4,), (3, 1)  # ROW and COLUMN broadcast against X and each other
 WIDE = Uniform(X, -5, 5)
@@ -260,4 +261,4 @@ CONVOLUTIONS = [
     convolution("conv_transpose3d", (2, 2, 2, 3, 2), (2, 3, 2, 2, 2), stride=2),
 ]
 
-CASES = [*ELEMENTWISE, *ACTIVATIONS, *SHAPES, *INDEXING, *REDUCTIONS, *MATRICES, *CONVOLUTIONS]
+CASES = [*ELEMENTWISE, *ACTIVATIONS, *SHAPES, *INDEXING, *REDUCTIONS, *MATRICES, *CONVOLUTIONS, *LAYERS]

@@ -1,0 +1,182 @@
+"""Elementwise float32 kernels: arithmetic, activations and their gradients, dropout, and the optimizers' updates."""
+
+cimport cython
+cimport numpy as cnp
+from libc.math cimport pow, sqrt
+
+from microdl._kernels.cpu.runtime cimport isa
+from microdl._kernels.cpu.walk cimport (
+    MAX_AXES, PIXELS, ROWS, Index, TileFunction, Walk, by_name, empty_floats, is_floats, is_writable, orders_of,
+)
+
+cnp.import_array()
+
+
+cdef extern from "simd/pointwise.h" nogil:
+    struct Map:
+        const char* name
+        int inputs
+        float cycles
+        TileFunction function
+
+    struct PointwiseKernels:
+        const Map* maps
+        TileFunction dropout, sgd, adam
+
+    const PointwiseKernels* pointwise_kernels(int isa)
+
+
+cdef cnp.ndarray result_for(tuple inputs, out):
+    """Where the result goes: `out`, or a new array in the inputs' order of memory. None if they do not suit."""
+    cdef Index[MAX_AXES] sizes  # from the last axis back
+    cdef int depth, rank = 0, orders = ROWS | PIXELS
+    cdef cnp.ndarray array
+    for operand in inputs:
+        if isinstance(operand, cnp.ndarray):
+            if not is_floats(operand) or not orders_of(operand):
+                return None
+            array = operand
+            for depth in range(array.ndim):
+                sizes[depth] = max(sizes[depth] if depth < rank else 1, array.shape[array.ndim - 1 - depth])
+            rank = max(rank, array.ndim)
+            orders &= orders_of(array) if array.ndim > 2 else orders
+    if out is not None:
+        return out if is_writable(out) else None
+    return empty_floats([sizes[rank - 1 - depth] for depth in range(rank)], ROWS if orders & ROWS else PIXELS)
+
+
+cdef Walk walk_over(result, tuple inputs):
+    cdef Walk walk = Walk.__new__(Walk)
+    walk.add(result)
+    for operand in inputs:
+        walk.add(operand)
+    return walk
+
+
+cdef apply(int number, tuple inputs, tuple options, out):
+    cdef const Map* entry = &pointwise_kernels(isa()).maps[number]
+    cdef int place
+    result = result_for(inputs, out)
+    if result is None:
+        return NotImplemented
+    cdef Walk walk = walk_over(result, inputs + (0.0,) * (2 - len(inputs)))  # a formula always has two inputs
+    for place in range(len(options)):
+        if isinstance(options[place], cnp.ndarray):
+            return NotImplemented
+        walk.tile.options[place] = options[place]
+    walk.keep_denormals = entry.cycles <= 1  # so that arithmetic is exactly NumPy's
+    walk.run(entry.function, entry.cycles)
+    return result
+
+
+cdef spare(g, saved, bint overwrite):
+    """`g`, if its memory can take a gradient in the order of `saved`."""
+    return g if overwrite and is_writable(g) and orders_of(g) & orders_of(saved) else None
+
+
+@cython.final
+cdef class Forward:
+    """kernel(*inputs, *options, out=None), where an input may be a number."""
+
+    cdef int number, inputs
+
+    def __call__(self, *args, out=None):
+        return apply(self.number, args[:self.inputs], args[self.inputs:], out)
+
+
+@cython.final
+cdef class Backward:
+    """kernel(g, input, *options, result, ...) for a function of one input that saved either that or its result."""
+
+    cdef int number
+
+    def __call__(self, g, x, *rest, needs, overwrite):
+        saved = rest[len(rest) - 1] if x is None else x
+        gradient = apply(self.number, (g, saved), rest[:len(rest) - 1], spare(g, saved, overwrite))
+        return gradient if gradient is NotImplemented else (gradient,)
+
+
+def formulas():
+    """The kernel for each formula in simd/pointwise.cpp, by name."""
+    cdef const Map* maps = pointwise_kernels(0).maps
+    cdef Forward forward
+    cdef Backward backward
+    cdef int number = 0
+    kernels = {}
+    while maps[number].name:
+        name = maps[number].name.decode()
+        if name.endswith("_backward"):
+            kernels[name] = backward = Backward()
+            backward.number = number
+        else:
+            kernels[name] = forward = Forward()
+            forward.number, forward.inputs = number, maps[number].inputs
+        number += 1
+    for name in ("hardtanh", "leaky_relu"):  # the sign of the result tells as much as the input's
+        kernels[f"{name}_inplace"], kernels[f"{name}_inplace_backward"] = kernels[name], kernels[f"{name}_backward"]
+    return kernels
+
+
+def dropout(x, double p, seed, int rank, *, out=None):
+    result = result_for((x,), out)
+    if result is None:
+        return NotImplemented
+    cdef Walk walk = walk_over(result, (x, None))
+    cdef Index step = 1
+    cdef int axis
+    walk.arrays = 2  # the third operand counts the elements, in their logical order
+    for axis in reversed(range(rank)):
+        walk.steps[axis][2], step = step, step * walk.sizes[axis]
+    walk.tile.options[:2] = [<int>(p * (1 << 24)), 1 / (1 - p) if p < 1 else 0]
+    walk.tile.keys[:] = [seed & 0xFFFFFFFF, seed >> 32]
+    walk.run(pointwise_kernels(isa()).dropout, 2)
+    return result
+
+
+def dropout_backward(g, x, p, seed, rank, result, *, needs, overwrite):
+    gradient = dropout(g, p, seed, rank, out=spare(g, g, overwrite))
+    return gradient if gradient is NotImplemented else (gradient,)
+
+
+cdef Walk walk_of_update(parameter, grad, tuple states):
+    """None unless the states lie in memory as the parameter does, since only inputs can be transposed on the way."""
+    if not is_writable(parameter) or not is_floats(grad) or not cnp.PyArray_SAMESHAPE(parameter, grad):
+        return None
+    cdef cnp.ndarray model = parameter, array
+    cdef int axis
+    for state in states:
+        if state is not None:
+            if not is_writable(state) or not cnp.PyArray_SAMESHAPE(model, state):
+                return None
+            array = state
+            for axis in range(model.ndim):
+                if model.shape[axis] > 1 and array.strides[axis] != model.strides[axis]:
+                    return None
+    return walk_over(parameter, (grad, *states))
+
+
+def sgd_update(
+    parameter, grad, velocity, double lr, double momentum, double dampening, double decay, bint nesterov, bint maximize
+):
+    cdef Walk walk = walk_of_update(parameter, grad, (velocity,))
+    if walk is None:
+        return NotImplemented
+    walk.tile.options[:6] = [-1 if maximize else 1, decay, lr, momentum, 1 - dampening, nesterov]
+    walk.run(pointwise_kernels(isa()).sgd, 2)
+
+
+def adam_update(
+    parameter, grad, mean, square, peak, double step, double lr, double beta1, double beta2, double eps, double decay,
+    bint decoupled, bint maximize,
+):
+    cdef Walk walk = walk_of_update(parameter, grad, (mean, square, peak))
+    if walk is None:
+        return NotImplemented
+    walk.tile.options[:] = [
+        -1 if maximize else 1, 0 if decoupled else decay, lr / (1 - pow(beta1, step)), 1 - lr * decay * decoupled,
+        1 - beta1, 1 - beta2, 1 / sqrt(1 - pow(beta2, step)), eps,
+    ]
+    walk.run(pointwise_kernels(isa()).adam, 4)
+
+
+KERNELS = formulas() | by_name((dropout, dropout_backward, sgd_update, adam_update))

@@ -1,0 +1,29 @@
+// Passes over dense channels-last data in which each channel has coefficients or sums of its own.
+#pragma once
+#include "dispatch.h"
+
+// The result is (x - MEAN) * SCALE + SHIFT, and the input's gradient is g * SCALE + (x - MEAN) * SLOPE + OFFSET.
+enum Coefficient { MEAN, SCALE, SHIFT, SLOPE, OFFSET, COEFFICIENTS };
+
+// A row is `period` elements: a whole number of pixels, so that few channels still fill the vectors.
+struct Sweep {
+    const float *x, *g;
+    float* out;
+    const float* coefficients;  // (COEFFICIENTS, period)
+    float* sums;  // (2, period), added to
+    Index count, period;  // the last row may be short
+    bool gated;  // if so, g counts only where low < result < high: the backward of a ReLU that followed
+    float low, high;
+};
+
+using SweepFunction = void (*)(const Sweep*);
+
+struct ChannelKernels {
+    SweepFunction total;  // sums x
+    SweepFunction moments;  // sums x - MEAN, and its square
+    SweepFunction normalize;
+    SweepFunction gradient_sums;  // sums g, and g * (x - MEAN)
+    SweepFunction gradient;
+};
+
+DECLARE_KERNELS(ChannelKernels, channel_kernels)

@@ -1,0 +1,101 @@
+// What the float32 kernels share: a loop over vectors with a ragged end, and the elementary functions.
+#pragma once
+#include "vector.h"
+
+#define LAMBDA __attribute__((always_inline))
+
+namespace ISA {
+
+using Floats = Vector<float>;
+using Ints = Vector<int>;
+constexpr int WIDTH = LANES<float>;
+constexpr float INF = __builtin_inff();
+
+// The lanes that one step of a loop covers: all of them, or the first few.
+struct Whole {
+    static constexpr int count = WIDTH;
+    INLINE Floats get(const float* source) const { return load(source); }
+    INLINE void put(float* target, Floats value) const { store(target, value); }
+    INLINE Floats filled(Floats value, float) const { return value; }
+};
+
+INLINE Ints lane_numbers() {
+    Ints numbers;
+    UNROLL for (int lane = 0; lane < WIDTH; lane++) numbers[lane] = lane;
+    return numbers;
+}
+
+struct Part {
+    int count;
+    INLINE Floats get(const float* source) const { return load_first(source, count); }
+    INLINE void put(float* target, Floats value) const { store_first(target, value, count); }
+    INLINE Floats filled(Floats value, float rest) const { return lane_numbers() < count ? value : broadcast(rest); }
+};
+
+// Calls body(offset, lanes) for each vector in `count` elements.
+template <class Body>
+INLINE void each_vector(Index count, Body body) {
+    Index offset = 0;
+    for (; offset + WIDTH <= count; offset += WIDTH) body(offset, Whole{});
+    if (offset < count) body(offset, Part{int(count - offset)});
+}
+
+// A NaN stays a NaN.
+INLINE Floats clamp(Floats x, float low, float high) { return min(broadcast(high), max(broadcast(low), x)); }
+INLINE Floats abs(Floats x) { return Floats(Ints(x) & 0x7fffffff); }
+
+INLINE Floats sqrt(Floats x) {
+    UNROLL for (int lane = 0; lane < WIDTH; lane++) x[lane] = __builtin_sqrtf(x[lane]);
+    return x;
+}
+
+// Horner's rule, from the highest power down.
+template <class... Rest>
+INLINE Floats polynomial(Floats x, float first, Rest... rest) {
+    Floats sum = broadcast(first);
+    ((sum = sum * x + rest), ...);
+    return sum;
+}
+
+// exp(x) = scale * (1 + excess), where scale is a power of two: 0 below -87.7, and inf above 88.4.
+struct Exponential {
+    Floats scale, excess;
+
+    INLINE explicit Exponential(Floats x) {
+        constexpr float ROUND = 12582912 + 127;  // adding it leaves the nearest integer, biased, in the lowest bits
+        x = clamp(x, -88, 89);
+        const Floats shifted = x * 1.44269504f + ROUND, power = shifted - ROUND;
+        const Floats r = x - power * 0.693359375f + power * 2.12194440e-4f;  // log(2), in two parts
+        scale = Floats(Vector<unsigned>(shifted) << 23);
+        // A minimax fit for |r| <= log(2) / 2, with a relative error of 1e-8.
+        excess = r + r * r * polynomial(r, 0.00138825284f, 0.00836654291f, 0.0416672005f, 0.166665435f, 0.499999982f);
+    }
+};
+
+INLINE Floats exp(Floats x) {
+    const Exponential parts(x);
+    return parts.scale * (1 + parts.excess);
+}
+
+// For x <= 0.
+INLINE Floats expm1(Floats x) {
+    const Exponential parts(x);
+    return parts.scale * parts.excess + (parts.scale - 1);
+}
+
+INLINE Floats sigmoid(Floats x) { return 1 / (1 + exp(-x)); }
+
+INLINE Floats tanh(Floats x) {
+    const Floats drop = expm1(-2 * abs(x)), size = -drop / (drop + 2);
+    return x < 0 ? -size : size;
+}
+
+// The normal distribution function, given bell = exp(-x * x / 2). The tail is a minimax fit, good to 2e-7.
+INLINE Floats normal_cdf(Floats x, Floats bell) {
+    const Floats t = 1 / (1 + 0.35f * abs(x));
+    const Floats tail = bell * t * polynomial(t, 0.0458323564f, -0.189130613f, 0.218318154f, 0.00331547973f,
+                                              0.145430333f, 0.136425946f, 0.139808414f);
+    return x < 0 ? tail : 1 - tail;
+}
+
+}  // namespace ISA

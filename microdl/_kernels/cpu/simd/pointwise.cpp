@@ -1,0 +1,131 @@
+#include "pointwise.h"
+
+#include "floats.h"
+
+namespace ISA {
+namespace {
+
+// Calls body(get, put) for each vector of a tile, where get(operand) loads and put(operand, value) stores.
+template <class Body>
+INLINE void each_element(const Tile& tile, Body body) {
+    for (Index row = 0; row < tile.rows; row++) {
+        const auto start = [&](int operand) LAMBDA {
+            return reinterpret_cast<float*>(tile.data[operand] + row * tile.row_step[operand]);
+        };
+        each_vector(tile.columns, [&](Index column, auto lanes) LAMBDA {
+            const auto get = [&](int operand) LAMBDA {
+                return tile.column_step[operand] ? lanes.get(start(operand) + column) : broadcast(*start(operand));
+            };
+            body(get, [&](int operand, Floats value) LAMBDA { lanes.put(start(operand) + column, value); });
+        });
+    }
+}
+
+// A formula in up to two inputs and two options. Each copies its tile, so that no store can seem to change it.
+#define FORMULA(name, first, second, value)                                \
+    void name(const Tile* shared) {                                        \
+        const Tile tile = *shared;                                         \
+        [[maybe_unused]] const float a = tile.options[0], b = tile.options[1]; \
+        each_element(tile, [&](auto get, auto put) LAMBDA {                \
+            [[maybe_unused]] const Floats first = get(1), second = get(2); \
+            put(0, value);                                                 \
+        });                                                                \
+    }
+// A function of x, and its backward: g times the slope. There x is what the op saved, its input or its result.
+#define FUNCTION(name, value, gradient) \
+    FORMULA(name##_forward, x, unused, value) FORMULA(name##_backward, g, x, gradient)
+
+constexpr Floats ZERO{};
+constexpr float CUBIC = 0.044715f, TWICE_SLOPE = 1.59576912f;  // of GELU's tanh approximation
+
+INLINE Floats bell(Floats x) { return exp(-0.5f * x * x); }
+INLINE Floats gelu_slope(Floats x, Floats bell) { return normal_cdf(x, bell) + x * bell * 0.398942280f; }
+INLINE Floats cubic_gate(Floats x) { return sigmoid(TWICE_SLOPE * (x + CUBIC * x * x * x)); }
+// The slope of x * sigmoid(u), given the sigmoid and the slope of u.
+INLINE Floats gated_slope(Floats x, Floats gate, Floats inner) { return gate * (1 + x * (1 - gate) * inner); }
+
+FORMULA(add, x, y, x + y)
+FORMULA(sub, x, y, x - y)
+FORMULA(mul, x, y, x * y)
+FORMULA(div, x, y, x / y)
+FORMULA(neg, x, unused, -x)
+FUNCTION(square, x * x, g * (2 * x))
+FUNCTION(relu, max(ZERO, x), x <= 0 ? ZERO : g)
+FUNCTION(leaky_relu, x > 0 ? x : x * a, x > 0 ? g : g * a)
+FUNCTION(hardtanh, clamp(x, a, b), (x <= a) | (x >= b) ? ZERO : g)
+FUNCTION(hardsigmoid, clamp(x + 3, 0, 6) / 6, abs(x) < 3 ? g / 6 : ZERO)
+FUNCTION(hardswish, x * clamp(x + 3, 0, 6) / 6, x <= -3 ? ZERO : x < 3 ? g * (x / 3 + 0.5f) : g)
+FUNCTION(elu, x > 0 ? x : a * expm1(x), x > 0 ? g : g * a * exp(x))
+FUNCTION(sigmoid, sigmoid(x), g * x * (1 - x))
+FUNCTION(tanh, tanh(x), g * (1 - x * x))
+FUNCTION(silu, x / (1 + exp(-x)), g * gated_slope(x, sigmoid(x), 1 + ZERO))
+FUNCTION(gelu, x * normal_cdf(x, bell(x)), g * gelu_slope(x, bell(x)))
+FUNCTION(gelu_tanh, x * cubic_gate(x), g * gated_slope(x, cubic_gate(x), TWICE_SLOPE * (1 + 3 * CUBIC * x * x)))
+
+#define BOTH(name, cycles) {#name, 1, cycles, name##_forward}, {#name "_backward", 2, cycles, name##_backward}
+constexpr Map MAPS[] = {
+    {"add", 2, 1, add}, {"sub", 2, 1, sub}, {"mul", 2, 1, mul}, {"div", 2, 1, div}, {"neg", 1, 1, neg},
+    BOTH(square, 1), BOTH(relu, 1), BOTH(leaky_relu, 1), BOTH(hardtanh, 1), BOTH(hardsigmoid, 1), BOTH(hardswish, 1),
+    BOTH(elu, 3), BOTH(sigmoid, 3), BOTH(tanh, 3), BOTH(silu, 3), BOTH(gelu, 4), BOTH(gelu_tanh, 4), {},
+};
+
+// Operands: result, input, index. The hash is the one in _ops/dropout.py.
+void dropout(const Tile* shared) {
+    using Bits = Vector<unsigned>;
+    const Tile tile = *shared;
+    const int threshold = tile.options[0];
+    const Floats scale = broadcast(tile.options[1]);
+    const unsigned step = tile.column_step[2] * 0x9E3779B1u;
+    Tile line = tile;
+    line.rows = 1;
+    for (Index row = 0; row < tile.rows; row++) {
+        for (int operand = 0; operand < 2; operand++)
+            line.data[operand] = tile.data[operand] + row * tile.row_step[operand];
+        const unsigned first = reinterpret_cast<std::size_t>(tile.data[2]) + row * tile.row_step[2];
+        Bits counter = first * 0x9E3779B1u + tile.keys[0] + Bits(lane_numbers()) * step;
+        each_element(line, [&](auto get, auto put) LAMBDA {
+            Bits bits = (counter ^ (counter >> 16)) * 0x85EBCA6Bu + tile.keys[1];
+            bits = (bits ^ (bits >> 13)) * 0xC2B2AE35u;
+            put(0, get(1) * (Ints((bits ^ (bits >> 16)) >> 8) >= threshold ? scale : ZERO));
+            counter += step * WIDTH;
+        });
+    }
+}
+
+// Operands: parameter, gradient, and velocity or null.
+void sgd(const Tile* shared) {
+    const Tile tile = *shared;
+    const float sign = tile.options[0], decay = tile.options[1], rate = tile.options[2];
+    const float momentum = tile.options[3], gain = tile.options[4];
+    const bool nesterov = tile.options[5];
+    each_element(tile, [&](auto get, auto put) LAMBDA {
+        Floats step = sign * get(1) + decay * get(0);
+        if (tile.data[2]) {
+            const Floats velocity = momentum * get(2) + gain * step;
+            put(2, velocity);
+            step = nesterov ? step + momentum * velocity : velocity;
+        }
+        put(0, get(0) - rate * step);
+    });
+}
+
+// Operands: parameter, gradient, mean, mean square, and its peak or null.
+void adam(const Tile* shared) {
+    const Tile tile = *shared;
+    const float sign = tile.options[0], decay = tile.options[1], rate = tile.options[2], shrink = tile.options[3];
+    const float gain1 = tile.options[4], gain2 = tile.options[5], unbias = tile.options[6], eps = tile.options[7];
+    each_element(tile, [&](auto get, auto put) LAMBDA {
+        const Floats gradient = sign * get(1) + decay * get(0), mean = get(2) + gain1 * (gradient - get(2));
+        Floats square = (1 - gain2) * get(3) + gain2 * gradient * gradient;
+        put(2, mean);
+        put(3, square);
+        if (tile.data[4]) put(4, square = max(get(4), square));
+        put(0, shrink * get(0) - rate * mean / (sqrt(square) * unbias + eps));
+    });
+}
+
+}  // namespace
+
+const PointwiseKernels pointwise_kernels = {MAPS, dropout, sgd, adam};
+
+}  // namespace ISA

@@ -1,0 +1,23 @@
+// Functions of each whole row of a dense matrix: softmax and layer norm.
+#pragma once
+#include "dispatch.h"
+
+struct Rows {
+    const float *x, *g;  // (rows, columns); the softmaxes' backward gets their result as x
+    float* out;
+    Index rows, columns;
+
+    // For layer norm.
+    const float *weight, *bias;  // (columns,) or null
+    double *mean, *variance;  // (rows,)
+    float* sums;  // (2, columns): the gradients of weight and bias, added to
+    double eps;
+};
+
+using RowsFunction = void (*)(const Rows*);
+
+struct RowKernels {
+    RowsFunction softmax, softmax_backward, log_softmax, log_softmax_backward, layer_norm, layer_norm_backward;
+};
+
+DECLARE_KERNELS(RowKernels, row_kernels)

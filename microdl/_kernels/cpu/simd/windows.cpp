@@ -1,0 +1,110 @@
+#include "windows.h"
+
+#include "floats.h"
+
+namespace ISA {
+namespace {
+
+// Each of these folds one vector of channels over a window: `take` for each source, then `finish`.
+
+struct WeightedSum {
+    Floats sum{};
+
+    template <class Lanes>
+    INLINE void take(const Line& line, Lanes lanes, Index at, float weight, int) {
+        sum += weight * lanes.get(line.source + at);
+    }
+    template <class Lanes>
+    INLINE void finish(const Line& line, Lanes lanes, Index at) const { lanes.put(line.result + at, sum); }
+};
+
+template <class Tap>
+INLINE Ints load_taps(const Tap* taps, Whole) {
+#if defined(__AVX2__) && VECTOR_BYTES == 32  // GCC would widen lane by lane
+    if constexpr (sizeof(Tap) == 1) return Ints(_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)taps)));
+#endif
+    return __builtin_convertvector((load<Tap, WIDTH * sizeof(Tap)>(taps)), Ints);
+}
+
+template <class Tap>
+INLINE Ints load_taps(const Tap* taps, Part lanes) {
+    Ints values{};
+    for (int lane = 0; lane < lanes.count; lane++) values[lane] = taps[lane];
+    return values;
+}
+
+template <class Tap, class Lanes>
+INLINE void store_taps(Tap* taps, Ints values, Lanes lanes) {
+#if defined(__AVX2__) && VECTOR_BYTES == 32
+    if (sizeof(Tap) == 1 && lanes.count == WIDTH) {
+        const __m256i ints = __m256i(values);
+        const __m128i shorts = _mm_packus_epi32(_mm256_castsi256_si128(ints), _mm256_extracti128_si256(ints, 1));
+        return _mm_storel_epi64((__m128i*)taps, _mm_packus_epi16(shorts, shorts));
+    }
+#endif
+    for (int lane = 0; lane < lanes.count; lane++) taps[lane] = values[lane];
+}
+
+template <class Tap>
+struct Maximum {
+    Floats best = broadcast(-INF);
+    Ints winner{};
+
+    template <class Lanes>
+    INLINE void take(const Line& line, Lanes lanes, Index at, float, int tap) {
+        const Floats value = lanes.get(line.source + at);
+        const Ints wins = ~(value <= best) & (best == best);  // the first of equals, or the first NaN
+        best = wins ? value : best;
+        winner = max(winner, wins & tap);  // taps ascend
+    }
+    template <class Lanes>
+    INLINE void finish(const Line& line, Lanes lanes, Index at) const {
+        lanes.put(line.result + at, best);
+        store_taps(static_cast<Tap*>(line.taps) + at, winner, lanes);
+    }
+};
+
+template <class Tap>
+struct Spread : WeightedSum {
+    template <class Lanes>
+    INLINE void take(const Line& line, Lanes lanes, Index at, float, int tap) {
+        const Ints won = load_taps(static_cast<const Tap*>(line.taps) + at, lanes) == tap;
+        sum += Floats(won & Ints(lanes.get(line.source + at)));
+    }
+};
+
+template <class Fold, int Vectors, class Lanes>
+INLINE void fold_window(const Line& line, Index pixel, Index channel, Lanes lanes) {
+    Fold folds[Vectors];
+    const AxisTable& across = line.across;
+    for (const SourceRow* row = line.rows; row < line.rows + line.row_count; row++)
+        for (Index entry = across.starts[pixel]; entry < across.starts[pixel + 1]; entry++) {
+            const Index at = row->offset + across.sources[entry] * line.channels + channel;
+            const float weight = row->weight * float(across.weights[entry]);
+            const int tap = row->tap + across.taps[entry];
+            UNROLL for (int k = 0; k < Vectors; k++) folds[k].take(line, lanes, at + k * WIDTH, weight, tap);
+        }
+    UNROLL for (int k = 0; k < Vectors; k++) folds[k].finish(line, lanes, pixel * line.channels + channel + k * WIDTH);
+}
+
+template <class Fold>
+void fold_line(const Line* shared) {
+    const Line line = *shared;
+    for (Index pixel = line.first; pixel < line.stop; pixel++) {
+        Index done = 0;
+        for (; done + 4 * WIDTH <= line.channels; done += 4 * WIDTH) fold_window<Fold, 4>(line, pixel, done, Whole{});
+        for (; done + 2 * WIDTH <= line.channels; done += 2 * WIDTH) fold_window<Fold, 2>(line, pixel, done, Whole{});
+        each_vector(line.channels - done, [&](Index channel, auto lanes) LAMBDA {
+            fold_window<Fold, 1>(line, pixel, done + channel, lanes);
+        });
+    }
+}
+
+template <template <class> class Fold>
+void with_taps(const Line* line) { (line->wide ? fold_line<Fold<int>> : fold_line<Fold<unsigned char>>)(line); }
+
+}  // namespace
+
+const WindowKernels window_kernels = {fold_line<WeightedSum>, with_taps<Maximum>, with_taps<Spread>};
+
+}  // namespace ISA

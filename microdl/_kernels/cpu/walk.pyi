@@ -1,0 +1,6 @@
+from collections.abc import Callable
+from typing import Any
+
+KERNELS: dict[str, Callable[..., Any]]
+
+def reordered_elements() -> int: ...

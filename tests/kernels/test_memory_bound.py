@@ -1,0 +1,160 @@
+"""The native float32 kernels other than products, against the ops' plain definitions run in float64."""
+
+import numpy as np
+import pytest
+
+import microdl
+import microdl.nn.functional as F
+from microdl._kernels.cpu import runtime, walk
+from microdl._ops.dropout import drop
+from microdl._ops.updates import adam_update, sgd_update
+
+# Ragged vectors, whole vectors, one channel, and enough work for several tasks and threads.
+SHAPES = [(3, 5, 7, 6), (2, 48, 5, 4), (4, 1, 9, 9), (5, 37, 23, 21), (2, 134, 4, 3)]
+
+
+def channels_last(x):
+    return np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1) if x.ndim > 2 else x.copy()
+
+
+LAYOUTS = [
+    lambda x: x.copy(),
+    channels_last,
+    lambda x: channels_last(np.concatenate([x, x], 1))[:, : x.shape[1]] if x.ndim > 2 else x,  # as cat's gradient is
+    lambda x: x[..., ::-1].copy()[..., ::-1] if x.ndim else x,
+]
+
+
+def channel_vectors(shape):
+    return [shape[1:2]] * 2
+
+
+def labels_for(x):
+    return microdl.arange(x[:, 0].numel()).view(x[:, 0].shape) % x.size(1)
+
+
+def running(x):
+    return x.new_tensor(np.linspace(-1, 1, x.size(1))), x.new_tensor(np.linspace(0.5, 2, x.size(1)))
+
+
+ACTIVATIONS = [
+    F.relu, F.relu6, F.leaky_relu, F.hardtanh, F.hardsigmoid, F.hardswish, F.elu, F.sigmoid, F.tanh, F.silu, F.gelu,
+    lambda x: F.gelu(x, approximate="tanh"), microdl.square, microdl.neg,
+]  # fmt: skip
+# Each is a function of x and of further inputs, and those inputs' shapes given x's.
+CALLS = {
+    **{f"{number} {each.__name__}": (each, None) for number, each in enumerate(ACTIVATIONS)},
+    "in place": (lambda x: F.leaky_relu((F.relu6(x * 3, inplace=True) - 1).add_(x), 0.2, inplace=True), None),
+    "numbers": (lambda x: (2 - x) * 0.3 + 1 / (x * x + 1), None),
+    "broadcast": (lambda x, a, b, c: x * a + b - c, lambda s: [(*s[:2], 1, 1), (s[0], 1, *s[2:]), s[3:]]),
+    "mixed layouts": (lambda x, y: x * y, lambda s: [s]),
+    "sums": (lambda x: x.sum() * 0.01 + x.mean((0, 2, 3), True) + x.mean((2, 3), True) + x.mean(0), None),
+    "cat": (lambda x, y: microdl.cat([microdl.cat([x, y], 1)] * 2, 3), lambda s: [(s[0], 3, *s[2:])]),
+    "copies": (lambda x: x.clone().flatten(1) + x.contiguous().view(len(x), -1), None),
+    "linear": (lambda x, w, b: F.linear(x, w, b), lambda s: [(11, s[3]), (11,)]),
+    "batch_norm": (lambda x, w, b: F.batch_norm(x, None, None, w, b, training=True), channel_vectors),
+    "batch_norm in inference": (lambda x, w, b: F.batch_norm(x, *running(x), w, b), channel_vectors),
+    "group_norm": (lambda x, w, b: F.group_norm(x, 2 - x.size(1) % 2, w, b), channel_vectors),
+    "instance_norm": (F.instance_norm, None),
+    "layer_norm": (lambda x, w, b: F.layer_norm(x, x.shape[1:], w, b), lambda s: [s[1:]] * 2),
+    "layer_norm of channels": (lambda x: F.layer_norm(x.permute(0, 2, 3, 1), x.shape[1:2]), None),
+    "max_pool": (lambda x: F.max_pool2d(x, 3, 2, 1), None),
+    "max_pool of many taps": (lambda x: F.adaptive_max_pool2d(x, 1), None),
+    "max_pool3d": (lambda x: F.max_pool3d(x.unsqueeze(2).expand(-1, -1, 3, -1, -1), 2, 1), None),
+    "avg_pool": (lambda x: F.avg_pool1d(x.flatten(2), 3, 4, 1), None),
+    "interpolate": (lambda x: F.interpolate(x, (9, 4), mode="bicubic"), None),
+    "softmax": (lambda x: x.softmax(1) + x.log_softmax(-1), None),
+    "cross_entropy": (lambda x: F.cross_entropy(x, labels_for(x)), None),
+    "cross_entropy with options": (
+        lambda x: F.cross_entropy(
+            x, labels_for(x), running(x)[1], ignore_index=2, reduction="none", label_smoothing=0.1
+        ),
+        None,
+    ),
+    "dropout": (lambda x: drop(drop(x, 0.3, 2**63 + 5), 0.2, 1, rank=2), None),
+}  # fmt: skip
+
+
+def outcome(function, arrays, dtype, layout_of):
+    """The result and each gradient."""
+    inputs = [microdl.from_numpy(layout_of()(array.astype(dtype))).requires_grad_() for array in arrays]
+    result = function(*inputs)
+    upstream = np.random.default_rng(1).standard_normal(result.shape, np.float32)
+    result.backward(microdl.from_numpy(layout_of()(upstream.astype(dtype))))
+    return [each.detach().numpy() for each in (result, *(x.grad for x in inputs))]
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_kernel_matches_its_definition(name, isa):
+    (function, others), rng = CALLS[name], np.random.default_rng(0)
+    for shape in SHAPES:
+        arrays = [2 * rng.standard_normal(each, np.float32) for each in (shape, *(others(shape) if others else ()))]
+        expected = outcome(function, arrays, np.float64, lambda: LAYOUTS[0])
+        for layout_of in (lambda: channels_last, *[lambda: LAYOUTS[rng.integers(len(LAYOUTS))]] * 3):
+            runtime.set_num_threads(int(rng.integers(1, 4)))
+            for found, exact in zip(outcome(function, arrays, np.float32, layout_of), expected, strict=True):
+                np.testing.assert_allclose(found, exact, rtol=1e-5, atol=1e-5 * np.abs(exact).max(), err_msg=str(shape))
+
+
+@pytest.mark.parametrize("name", ["batch_norm", "group_norm", "layer_norm", "sums", "cross_entropy"])
+def test_the_thread_count_changes_no_bit(name):
+    (function, others), shape, rng = CALLS[name], (40, 24, 16, 16), np.random.default_rng(0)
+    arrays = [rng.normal(size=each) for each in (shape, *(others(shape) if others else ()))]
+    outcomes = []
+    for threads in (1, 3):
+        runtime.set_num_threads(threads)
+        outcomes.append(outcome(function, arrays, np.float32, lambda: channels_last))
+    np.testing.assert_equal(*outcomes)
+
+
+@pytest.mark.parametrize("function", ACTIVATIONS)
+def test_activations_are_accurate_at_every_scale(function, isa):
+    sizes = np.concatenate([np.geomspace(1e-12, 1e12, 500), np.linspace(0, 100, 2001), [np.inf, np.nan]])
+    x = microdl.tensor(np.concatenate([sizes, -sizes]), dtype=microdl.float32)
+    found, exact = function(x).numpy(), function(x.double()).numpy()
+    np.testing.assert_allclose(found, exact, rtol=2e-5, atol=1e-14)
+    np.testing.assert_allclose(found, exact, rtol=5e-7, atol=1e-7)
+
+
+def test_arithmetic_keeps_denormals(isa):
+    tiny = np.full(40, 1e-41, np.float32)
+    np.testing.assert_array_equal((microdl.tensor(tiny) * 2 + 0).numpy(), tiny * 2)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_updates_match_their_definitions(seed, isa):
+    rng = np.random.default_rng(seed)
+    shape, (first, second, third) = SHAPES[seed % len(SHAPES)], (bool(seed & bit) for bit in (1, 2, 4))
+    arrays = [rng.standard_normal(shape, np.float32) for _ in range(3)] + [rng.random(shape, np.float32) for _ in "ab"]
+
+    def updated(dtype):
+        parameter, grad, mean, square, peak = (microdl.from_numpy(each.astype(dtype)) for each in arrays)
+        grad = microdl.from_numpy(LAYOUTS[seed % len(LAYOUTS)](grad.numpy()))
+        sgd_update(parameter, grad, mean if first else None, 0.1, 0.9, 0.2, 0.01, second, third)
+        adam_update(parameter, grad, mean, square, peak if first else None, 3, 0.1, 0.9, 0.99, 1e-8, 0.1, second, third)
+        return [each.numpy() for each in (parameter, grad, mean, square, peak)]
+
+    np.testing.assert_allclose(updated(np.float32), updated(np.float64), rtol=1e-5, atol=1e-6)
+
+
+def test_a_training_step_reorders_only_what_it_flattens():
+    nn = microdl.nn
+    stem = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(inplace=True))
+    body = nn.Sequential(
+        nn.MaxPool2d(2), nn.ReflectionPad2d(1), nn.Conv2d(8, 8, 3), nn.GroupNorm(2, 8), nn.GELU(), nn.Dropout(),
+        nn.Upsample(scale_factor=2, mode="bilinear"),
+    )  # fmt: skip
+    head = nn.Sequential(nn.Conv2d(16, 5, 1), nn.SiLU(), nn.AvgPool2d(4), nn.Flatten(), nn.Linear(20, 10))
+    optimizer = microdl.optim.Adam(nn.ModuleList([stem, body, head]).parameters())
+    before = walk.reordered_elements()
+
+    skip = stem(microdl.randn(4, 3, 8, 8))
+    deep = body(skip) + skip
+    joined = microdl.cat([skip, deep * deep.mean((2, 3), True).sigmoid()], 1)
+    seen = []
+    for tensor in (skip, deep, joined):
+        tensor.register_hook(lambda g, tensor=tensor: seen.extend([g._array.strides[1], tensor._array.strides[1]]))
+    F.cross_entropy(head(joined), microdl.arange(4)).backward()
+    optimizer.step()
+    assert seen == [4] * 6  # channels are innermost
+    assert walk.reordered_elements() - before == 2 * (4 * 20)  # on the way into the linear layer, and back
