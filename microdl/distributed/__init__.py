@@ -21,7 +21,7 @@ from microdl.distributed._tensors import broadcast_tensors, reduce_tensors
 __all__ = [
     "ReduceOp", "Work", "all_gather", "all_gather_into_tensor", "all_gather_object", "all_reduce", "barrier",
     "broadcast", "broadcast_object_list", "destroy_process_group", "gather", "get_backend", "get_rank",
-    "get_world_size", "init_process_group", "is_available", "is_initialized", "reduce", "scatter",
+    "get_world_size", "group", "init_process_group", "is_available", "is_initialized", "reduce", "scatter",
 ]  # fmt: skip
 
 _initialized = False
@@ -35,6 +35,12 @@ class ReduceOp(enum.Enum):
     PRODUCT = "PROD"
     MIN = "MIN"
     MAX = "MAX"
+
+
+class group:
+    """The process groups. There is one, of all ranks, and it is every function's default."""
+
+    WORLD = None
 
 
 class Work:

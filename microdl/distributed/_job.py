@@ -13,7 +13,7 @@ import signal
 import sys
 import time
 from types import TracebackType
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -58,7 +58,7 @@ class _MpiJob(Job):
         except (ImportError, RuntimeError) as error:  # RuntimeError: mpi4py found no MPI library
             raise RuntimeError(
                 f"a launcher started {announced} processes, but MPI cannot be loaded: "
-                f"pip install 'microdl[mpi]', and mpich too if the system has no MPI ({error})"
+                f"pip install mpi4py, and mpich too if the system has no MPI ({error})"
             ) from error
         self._mpi, self._world = MPI, MPI.COMM_WORLD.Dup()  # a channel apart from the user's own messages
         self.rank, self.size = self._world.rank, self._world.size
@@ -153,7 +153,8 @@ def _end_job() -> None:
 
 
 def _end_job_on_errors() -> None:
-    report, process = sys.excepthook, os.getpid()
+    """Make an uncaught exception end the job, and a failing `sys.exit` that comes before the ranks can meet."""
+    report, leave, process = sys.excepthook, sys.exit, os.getpid()
 
     def report_and_end(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         try:
@@ -162,7 +163,16 @@ def _end_job_on_errors() -> None:
             if os.getpid() == process:
                 _end_job()
 
-    sys.excepthook = report_and_end
+    def end_if_alone() -> None:
+        if os.getpid() == process and not is_connected():
+            _end_job()
+
+    def note_and_leave(status: Any = None, /) -> NoReturn:  # an exit handler cannot learn the status in any other way
+        if status:
+            atexit.register(end_if_alone)
+        leave(status)
+
+    sys.excepthook, sys.exit = report_and_end, note_and_leave
 
 
 if _announced_size() > 1:  # at import, because a rank may fail before it first needs the others

@@ -40,7 +40,7 @@ class DistributedDataParallel(Module):
 
     def __init__(
         self, module: Module, device_ids: Sequence[Any] | None = None, output_device: Any = None, dim: int = 0,
-        broadcast_buffers: bool = True, init_sync: bool = True, process_group: None = None,
+        broadcast_buffers: bool | None = None, init_sync: bool = True, process_group: None = None,
         bucket_cap_mb: float | None = None, find_unused_parameters: bool = False, check_reduction: bool = False,
         gradient_as_bucket_view: bool = False, static_graph: bool = False,
     ) -> None:  # fmt: skip
@@ -51,7 +51,7 @@ class DistributedDataParallel(Module):
             raise ValueError(f"DistributedDataParallel runs on one device for each rank, got {device_ids}")
         self.module = module
         self.device_ids = device_ids
-        self.broadcast_buffers = broadcast_buffers
+        self.broadcast_buffers = broadcast_buffers is None or broadcast_buffers
         self.require_backward_grad_sync = True
         self._bucket_bytes = BUCKET_BYTES if bucket_cap_mb is None else bucket_cap_mb * 2**20
         self._count_joined_ranks = True

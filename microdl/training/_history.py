@@ -30,7 +30,7 @@ class History(dict[str, list[float]]):
             from matplotlib.figure import Figure
             from matplotlib.ticker import MaxNLocator
         except ImportError as error:
-            raise ImportError("History.plot needs matplotlib: pip install 'microdl[plot]'") from error
+            raise ImportError("History.plot needs matplotlib: pip install matplotlib") from error
         names = list(
             dict.fromkeys(name.removeprefix("val_") for name in self if name not in ("epoch", "lr", "seconds"))
         )

@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-import pytest
+import numpy as np
 
 import microdl
 from microdl import distributed, nn, optim
@@ -125,7 +125,9 @@ def collectives(folder):
     assert objects == [last]
     distributed.barrier()
     if size > 1:
-        with pytest.raises(RuntimeError, match=r"out of step.*rank 0 at: all_reduce.*\(1,\).*rank 1 at: .*\(2,\)"):
+        with np.testing.assert_raises_regex(
+            RuntimeError, r"out of step.*rank 0 at: all_reduce.*\(1,\).*rank 1 at: .*\(2,\)"
+        ):
             distributed.all_reduce(microdl.ones(rank + 1))
     return {}
 
@@ -156,9 +158,19 @@ def terminate(folder):
 
 
 def early_exception(folder):
-    if "1" in (os.environ.get("PMI_RANK"), os.environ.get("OMPI_COMM_WORLD_RANK")):
+    if is_rank_1_before_connecting():
         raise FileNotFoundError("no data on this machine")
-    faulty(folder)
+    distributed.barrier()
+
+
+def early_exit(folder):
+    if is_rank_1_before_connecting():
+        sys.exit("no data on this machine")
+    distributed.barrier()
+
+
+def is_rank_1_before_connecting():
+    return "1" in (os.environ.get("PMI_RANK"), os.environ.get("OMPI_COMM_WORLD_RANK"))
 
 
 def exception_while_others_work(folder):

@@ -90,6 +90,7 @@ def test_a_fault_on_one_rank_ends_the_job_and_it_resumes(fault, message, saved_s
     ("fault", "message"),
     [
         ("early_exception", "no data on this machine"),
+        ("early_exit", "no data on this machine"),
         ("exception_while_others_work", "KeyError"),
         ("nan_on_one_rank", "the loss is nan at step 2"),
     ],
@@ -103,7 +104,7 @@ def test_other_faults_end_the_job(fault, message, tmp_path):
 @pytest.mark.parametrize(
     ("prelude", "variable", "message"),
     [
-        ("import sys; sys.modules['mpi4py'] = None", "PMI_SIZE", "pip install 'microdl[mpi]'"),
+        ("import sys; sys.modules['mpi4py'] = None", "PMI_SIZE", "pip install mpi4py"),
         pytest.param("", "OMPI_COMM_WORLD_SIZE", "started 2 processes, but MPI connects 1", marks=needs_mpi),
     ],
 )
