@@ -1,6 +1,11 @@
+import os
+
 import pytest
 
-from microdl._kernels.cpu import runtime
+from microdl._kernels.cpu import pool, runtime
+
+if "ASAN_OPTIONS" in os.environ:  # a reused or rounded-up buffer would hide overruns from the sanitizer
+    pool.set_limit(0)
 
 
 @pytest.fixture(params=runtime.INSTRUCTION_SETS)

@@ -1,4 +1,5 @@
 import os
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -8,6 +9,7 @@ from microdl._kernels.cpu import KERNELS, conv_algorithm, convolution, runtime
 from microdl._kernels.cpu.convolution import PASSES, build, choices
 from microdl._kernels.cpu.tiling import tilings
 from microdl._kernels.geometry import ConvGeometry
+from microdl.backends.cpu import force_direct
 from tests.kernels.conv_oracle import geometry_of, operands, oracle, random_geometry, relative_error
 
 EXAMPLES = int(os.environ.get("MICRODL_TEST_EXAMPLES", 40))
@@ -65,3 +67,178 @@ def test_every_algorithm_agrees_with_the_oracle_on_random_geometries(isa, dtype)
                 assert relative_error(actual, expected) <= BOUND[dtype], (geometry, pass_name, choice)
                 seen.add(choice.name.split()[0])
     assert seen == {"direct", "direct-lanewise", "direct-dot"} | ({"winograd"} if dtype is np.float32 else set())
+
+
+WINOGRAD_LAYERS = {
+    "3x3": geometry_of((3, 64, 19, 22), (40, 64, 3, 3), padding=1),
+    "5x5": geometry_of((4, 24, 16, 16), (32, 24, 5, 5), padding=2),
+    "dilated": geometry_of((2, 32, 24, 24), (32, 32, 3, 3), padding=2, dilation=2),
+    "strided": geometry_of((8, 64, 16, 16), (64, 64, 4, 4), stride=2, padding=1),
+    "grouped": geometry_of((2, 96, 16, 16), (64, 48, 3, 3), padding=1, groups=2),
+    "1-D": geometry_of((2, 64, 500), (64, 64, 5), padding=2),
+    "3-D": geometry_of((1, 32, 12, 12, 12), (32, 32, 3, 3, 3), padding=1),
+}
+
+
+@pytest.mark.parametrize("name", WINOGRAD_LAYERS)
+def test_winograd_is_chosen_and_can_be_turned_off(name):
+    geometry = WINOGRAD_LAYERS[name]
+    for pass_name in PASSES:
+        assert conv_algorithm(geometry, np.float32, pass_name).startswith("winograd")
+        assert conv_algorithm(geometry, np.float64, pass_name) == "direct"
+        with force_direct():
+            assert conv_algorithm(geometry, np.float32, pass_name) == "direct"
+
+
+@pytest.mark.parametrize("name", WINOGRAD_LAYERS)
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_non_finite_value_spoils_only_what_it_would_directly(name, poison):
+    geometry, rng = WINOGRAD_LAYERS[name], np.random.default_rng(0)
+    for index in range(3):
+        arrays = operands(rng, geometry)
+        arrays[index].flat[rng.integers(arrays[index].size)] = poison
+        for pass_name in PASSES:
+            actual = run(pass_name, *arrays, geometry)
+            with force_direct():
+                np.testing.assert_allclose(actual, run(pass_name, *arrays, geometry), atol=1e-2)
+
+
+def test_one_nan_spoils_its_neighbourhood():
+    geometry = WINOGRAD_LAYERS["3x3"]
+    x, weight, grad = operands(np.random.default_rng(0), geometry)
+    x[1, 5, 8, 9] = np.nan
+    expected = np.zeros(grad.shape, bool)
+    expected[1, :, 7:10, 8:11] = True
+    np.testing.assert_array_equal(np.isnan(run("forward", x, weight, grad, geometry)), expected)
+
+
+@pytest.mark.parametrize("offset", [0, 100])
+@pytest.mark.parametrize(
+    "geometry",
+    [
+        *(geometry_of((2, channels, 24, 24), (channels, channels, 3, 3), padding=1) for channels in (63, 64, 65)),
+        geometry_of((6, 1024, 12, 12), (16, 1024, 3, 3), padding=1),  # a long sum over channels
+        geometry_of((3, 8, 300, 300), (16, 8, 3, 3), padding=1),  # and one over pixels, taken in several rounds
+        geometry_of((1, 40, 12, 12, 12), (24, 40, 5, 5, 5), padding=2),
+    ],
+)
+def test_float32_meets_the_error_bound(geometry, offset):
+    x, weight, grad = operands(np.random.default_rng(0), geometry)
+    for pass_name, expected in oracle(x + offset, weight, grad, geometry).items():
+        assert relative_error(run(pass_name, x + offset, weight, grad, geometry), expected) < 2e-5
+
+
+@pytest.mark.parametrize("threads", [2, 3])
+@pytest.mark.parametrize("groups", [1, 16])
+def test_results_repeat_bit_for_bit(threads, groups):
+    runtime.set_num_threads(threads)
+    geometry = geometry_of((24, 16, 32, 32), (16, 16 // groups, 3, 3), padding=1, groups=groups)
+    arrays = operands(np.random.default_rng(0), geometry)
+    for pass_name in PASSES:
+        assert len({run(pass_name, *arrays, geometry).tobytes() for _ in range(5)}) == 1
+
+
+def test_python_threads_can_share_a_plan():
+    runtime.set_num_threads(2)
+    geometry = WINOGRAD_LAYERS["3x3"]
+    jobs = [(name, *operands(np.random.default_rng(seed), geometry), geometry) for seed in range(4) for name in PASSES]
+    with ThreadPoolExecutor(3) as executor:
+        for job, result in zip(jobs, executor.map(lambda job: run(*job), jobs), strict=True):
+            np.testing.assert_array_equal(result, run(*job))
+
+
+def test_same_padding_with_an_even_kernel_ends_with_the_odd_cell():
+    geometry = ConvGeometry((1, 1, 4), (1, 1, 2), (1,), ((0, 1),), (1,))
+    y = KERNELS["conv"](np.float32([[[1, 2, 3, 4]]]), np.float32([[[1, 10]]]), None, geometry)
+    assert y.tolist() == [[[21, 32, 43, 4]]]
+
+
+def test_groups_are_separate_convolutions():
+    geometry, half = geometry_of((3, 6, 7, 5), (4, 3, 3, 2), groups=2), geometry_of((3, 3, 7, 5), (2, 3, 3, 2))
+    x, weight, grad = operands(np.random.default_rng(0), geometry)
+    halves = list(zip(np.split(x, 2, 1), np.split(weight, 2), np.split(grad, 2, 1), strict=True))
+    for pass_name, axis in zip(PASSES, (1, 1, 0), strict=True):
+        joined = np.concatenate([run(pass_name, *arrays, half) for arrays in halves], axis)
+        np.testing.assert_allclose(run(pass_name, x, weight, grad, geometry), joined, atol=1e-5)
+
+
+def unaligned(array):
+    copy = np.empty(array.nbytes + 1, np.uint8)[1:].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        lambda a: a[::-1],
+        lambda a: a[:, ::-1],
+        lambda a: a.repeat(2, -1)[..., ::2],
+        lambda a: np.broadcast_to(a[:1, :1], a.shape),
+        lambda a: np.moveaxis(np.moveaxis(a, 1, -1).copy(), -1, 1)[::-1],
+        np.asfortranarray,
+        unaligned,
+    ],
+)
+def test_any_strides_give_the_result_of_a_copy(layout, batch):
+    geometry = geometry_of((batch, 5, 6, 7), (4, 5, 3, 2), padding=1)
+    arrays = [layout(array) for array in operands(np.random.default_rng(0), geometry)]
+    for pass_name in PASSES:
+        expected = run(pass_name, *(array.copy() for array in arrays), geometry)
+        np.testing.assert_array_equal(run(pass_name, *arrays, geometry), expected)
+
+
+def test_activations_come_back_channels_last():
+    geometry = geometry_of((2, 3, 8, 8), (4, 3, 3, 3))
+    y, dx, dw = (run(name, *operands(np.random.default_rng(0), geometry), geometry) for name in PASSES)
+    assert all(array.flags.c_contiguous for array in (np.moveaxis(y, 1, -1), np.moveaxis(dx, 1, -1), dw))
+
+
+def test_an_empty_batch_has_a_zero_weight_gradient():
+    geometry = geometry_of((0, 3, 8, 8), (4, 3, 3, 3))
+    y, dx, dw = (run(name, *operands(np.random.default_rng(0), geometry), geometry) for name in PASSES)
+    assert (y.shape, dx.shape, dw.shape, dw.any()) == ((0, 4, 6, 6), (0, 3, 8, 8), (4, 3, 3, 3), False)
+
+
+@pytest.mark.parametrize("options", [(2**30, 0, 1), (1, 2**29, 2**29), (2**29, 2**29, 1), (2**29, 2**29, 2**28)])
+def test_enormous_stride_padding_and_dilation_cost_nothing(options):
+    stride, padding, dilation = options
+    geometry = geometry_of((2, 3, 4, 4), (5, 3, 3, 3), stride, padding, dilation)
+    x, weight, grad = operands(np.random.default_rng(0), geometry)
+    places = np.arange(grad.shape[2])[:, None] * stride + np.arange(3) * dilation - padding
+    meets = (places[..., None] == np.arange(4)).astype(float)  # (output, tap, input)
+    expected = np.einsum("ncij,kcst,asi,btj->nkab", x, weight, meets, meets, optimize=True)
+    np.testing.assert_allclose(run("forward", x, weight, grad, geometry), expected, atol=1e-5)
+    for pass_name, operand in ("input_grad", x), ("weight_grad", weight):
+        product = (run(pass_name, x, weight, grad, geometry) * operand).sum()
+        assert product == pytest.approx((expected * grad).sum(), abs=1e-3)
+
+
+def test_offsets_reach_past_four_gigabytes():
+    geometry = geometry_of((1, 8, 520, 520, 520), (2, 8, 3, 3, 3), stride=517)
+    x = np.moveaxis(np.zeros((1, 520, 520, 520, 8), np.float32), -1, 1)  # untouched pages take no memory
+    _, weight, grad = operands(np.random.default_rng(0), geometry_of((1, 8, 4, 4, 4), geometry.weight_shape))
+    x[0, :, -3:, -3:, -3:] = corner = np.random.default_rng(1).standard_normal(weight.shape[1:], np.float32)
+    y, dw = (run(name, x, weight, grad, geometry) for name in ("forward", "weight_grad"))
+    np.testing.assert_allclose(y[0, :, 1, 1, 1], np.tensordot(weight, corner, 4), atol=1e-4)
+    np.testing.assert_allclose(dw, np.multiply.outer(grad[0, :, 1, 1, 1], corner), atol=1e-6)
+
+
+def test_the_far_corner_of_a_large_volume_matches_a_crop():
+    # Unfolded, this input would have 2.6 billion elements.
+    large, small = (geometry_of((1, 32, size, size, size), (1, 32, 3, 3, 3), padding=1) for size in (144, 6))
+    crop, weight, _ = operands(np.random.default_rng(0), small)
+    x = np.moveaxis(np.zeros((1, 144, 144, 144, 32), np.float32), -1, 1)
+    x[..., -6:, -6:, -6:] = crop
+    y = KERNELS["conv"](x, weight, None, large)
+    np.testing.assert_allclose(y[..., -6:, -6:, -6:], KERNELS["conv"](crop, weight, None, small), atol=1e-3)
+
+
+def test_arrays_that_do_not_fit_the_geometry_never_reach_native_code():
+    geometry = geometry_of((2, 3, 8, 8), (4, 3, 3, 3))
+    x, weight, grad = operands(np.random.default_rng(0), geometry)
+    assert run("forward", x.astype(np.float16), weight.astype(np.float16), grad, geometry) is NotImplemented
+    for arrays in (x[:1], weight, grad), (x, weight.astype(float), grad):
+        with pytest.raises(ValueError, match="convolution expected float32 of shape"):
+            run("forward", *arrays, geometry)

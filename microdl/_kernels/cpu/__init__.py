@@ -1,11 +1,13 @@
 """The native CPU kernels, by op name. Each takes and returns NumPy arrays, or declines with `NotImplemented`."""
 
+# ruff: noqa: E402
+
 from collections.abc import Callable
-from importlib.util import find_spec
 from typing import Any
 
-if find_spec(f"{__name__}.runtime") is None:
-    raise ImportError("microdl's kernels are not built: run `pip install -e .` in the checkout (needs a C++ compiler)")
+from microdl._kernels.cpu.machine import load_runtime
+
+load_runtime()
 
 from microdl._kernels.cpu import channels, pointwise, rows, walk, windows
 from microdl._kernels.cpu.convolution import conv, conv_algorithm, conv_input_grad, conv_weight_grad

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from microdl._kernels.cpu import runtime
+from microdl._kernels.cpu import runtime, walk
 from microdl._kernels.cpu.choice import Choice, direct_choices, winograd_choices
 from microdl._kernels.cpu.correlation import correlate
 from microdl._kernels.cpu.direct import Direct
@@ -94,8 +94,9 @@ def _dense(array: np.ndarray, shape: tuple[int, ...], dtype: np.dtype[Any], chan
     flags = (array.transpose(0, *range(2, len(shape)), 1) if channels_last else array).flags
     if flags.c_contiguous and flags.aligned:
         return array
-    copy = empty(shape, dtype, channels_last)
-    np.copyto(copy, array)
+    copy = walk.KERNELS["clone"](array, "pixels" if channels_last else "rows")
+    if copy is NotImplemented:
+        np.copyto(copy := empty(shape, dtype, channels_last), array)
     return copy
 
 

@@ -1,7 +1,28 @@
-"""How many threads this process may really use."""
+"""How many threads this process may really use, and how they wait."""
 
+import importlib
 import os
 from collections.abc import Iterator
+
+
+def load_runtime() -> None:
+    """Imports the native runtime, and with it OpenMP, whose idle threads are told to spin only briefly.
+
+    GNU's spin for milliseconds by default, on cores that NumPy's BLAS threads or a data loader are waiting for.
+    The setting is read once, as the library loads, so it need not stay in the environment.
+    """
+    ours = not os.environ.keys() & {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"}
+    if ours:
+        os.environ["GOMP_SPINCOUNT"] = "2000"  # some tens of microseconds: the gap between two ops
+    try:
+        importlib.import_module("microdl._kernels.cpu.runtime")
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            "microdl's kernels are not built: run `pip install -e .` in the checkout (it needs a C++ compiler)"
+        ) from error
+    finally:
+        if ours:
+            del os.environ["GOMP_SPINCOUNT"]
 
 
 def default_threads() -> int:
@@ -13,15 +34,15 @@ def default_threads() -> int:
     return max(1, min([visible, *_quotas()]))
 
 
-def _quotas(root: str = "/") -> Iterator[int]:
+def _quotas() -> Iterator[int]:
     """The whole CPUs allowed by each control group, of version 1 or 2, that holds this process."""
-    for line in _read(f"{root}proc/self/cgroup").splitlines() or ["0::/", "1:cpu:/"]:
+    for line in _read("/proc/self/cgroup").splitlines() or ["0::/", "1:cpu:/"]:
         _, controllers, group = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):
             continue
         steps = group.rstrip("/").split("/")
         for depth in range(len(steps)):
-            folder = f"{root}sys/fs/cgroup/{'cpu' if controllers else ''}{'/'.join(steps[: depth + 1])}"
+            folder = f"/sys/fs/cgroup/{'cpu' if controllers else ''}{'/'.join(steps[: depth + 1])}"
             files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
             match " ".join(_read(f"{folder}/{name}") for name in files).split():
                 case [quota, period] if quota.isdecimal():  # no limit is written "max" or "-1"
