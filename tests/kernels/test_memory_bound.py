@@ -137,7 +137,7 @@ def test_updates_match_their_definitions(seed, isa):
     np.testing.assert_allclose(updated(np.float32), updated(np.float64), rtol=1e-5, atol=1e-6)
 
 
-def test_a_training_step_reorders_only_what_it_flattens():
+def test_a_training_step_reorders_only_its_input_and_what_it_flattens():
     nn = microdl.nn
     stem = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(inplace=True))
     body = nn.Sequential(
@@ -157,4 +157,5 @@ def test_a_training_step_reorders_only_what_it_flattens():
     F.cross_entropy(head(joined), microdl.arange(4)).backward()
     optimizer.step()
     assert seen == [4] * 6  # channels are innermost
-    assert walk.reordered_elements() - before == 2 * (4 * 20)  # on the way into the linear layer, and back
+    # The planar input for the stem's two passes, and the features on their way into the linear layer and back.
+    assert walk.reordered_elements() - before == 2 * (4 * 3 * 8 * 8) + 2 * (4 * 20)
