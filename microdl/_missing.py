@@ -18,6 +18,8 @@ _ADVICE = {
         "testing": "use microdl.allclose, or numpy.testing on tensor.numpy()",
         "quantization ao": "export with microdl.onnx.export and quantize with ONNX Runtime",
         "set_default_device set_default_tensor_type": "pass device= or call .to(device); see also set_default_dtype",
+        "version": "see microdl.__version__ and microdl.show_config()",
+        "random": "manual_seed, get_rng_state and set_rng_state are in microdl itself",
         "conv* max_pool* avg_pool* batch_norm layer_norm dropout": "use the function in microdl.nn.functional",
     },
     "microdl.nn": {
@@ -31,8 +33,22 @@ _ADVICE = {
     },
     "microdl.nn.functional": {
         "scaled_dot_product_attention multi_head_attention_forward": _SEQUENCES,
+        "grid_sample affine_grid": "index with integer tensors and blend with lerp; to resize, use interpolate",
         "upsample_*": "use interpolate",
         "max_pool* adaptive_max_pool*": "pass return_indices=True to the plain function",
+    },
+    "microdl.nn.utils": {
+        "spectral_norm weight_norm parametriz* prune": "subclass the layer, and compute its weight in forward",
+        "parameters_to_vector": "use microdl.cat([each.flatten() for each in parameters])",
+        "rnn": _SEQUENCES,
+    },
+    "microdl.utils": {
+        "tensorboard": "use the Trainer's CSVLogger and history.plot, or the tensorboardX package",
+        "checkpoint": "call the module directly; to save memory, use smaller batches and accumulate gradients",
+    },
+    "microdl.optim": {
+        "Adamax NAdam RAdam SparseAdam Adafactor ASGD Rprop LBFGS Muon": "use AdamW or SGD, or subclass Optimizer",
+        "swa_utils": "average the weights with the Trainer's EMA callback, or with lerp_",
     },
     "microdl.vision.models": {
         "ResNet18_Weights ResNet34_Weights ResNet50_Weights": "call model.load_state_dict(microdl.load(path))",

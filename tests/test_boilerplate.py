@@ -50,6 +50,7 @@ def test_speed_switches_leave_a_training_step_as_it_was():
         (nn, "LazyLinear", "input size"),
         (nn.functional, "upsample_nearest", "interpolate"),
         (microdl.vision.models, "vgg16", "change its imports"),
+        (microdl.optim, "LBFGS", "subclass Optimizer"),
         (nn, "Nonsense", "has no attribute 'Nonsense'$"),
     ],
 )

@@ -301,6 +301,11 @@ def test_a_slice_of_a_sequential_keeps_its_keys():
     assert list(Net().features[2:].state_dict()) == ["3.weight"]
 
 
+def test_a_dict_of_modules_is_one_layer_of_a_sequential():
+    layers = nn.ModuleDict({"a": nn.ReLU()})
+    assert list(nn.Sequential(layers)) == [layers]
+
+
 def test_dicts_of_modules_behave_as_dicts():
     first, second = nn.ReLU(), nn.Linear(1, 1)
     layers = nn.ModuleDict({"z": first})

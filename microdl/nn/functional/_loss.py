@@ -18,7 +18,7 @@ from microdl.nn.functional._distance import cosine_similarity, pairwise_distance
 def reduction_of(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
     """The reduction that the arguments, old or new, ask for."""
     if size_average is None and reduce is None:
-        return reduction
+        return "mean" if reduction == "elementwise_mean" else reduction
     reduction = "none" if reduce not in (None, True) else "sum" if size_average not in (None, True) else "mean"
     warnings.warn(f"size_average and reduce are deprecated; use reduction={reduction!r}", stacklevel=3)
     return reduction

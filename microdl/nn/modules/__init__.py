@@ -6,14 +6,13 @@ from microdl.nn.modules.activation import (
     RReLU, ReLU, ReLU6, SELU, SiLU, Sigmoid, Softmax, Softmax2d, Softmin, Softplus, Softshrink, Softsign, Tanh,
     Tanhshrink, Threshold,
 )  # fmt: skip
-from microdl.nn.modules.batchnorm import (
-    BatchNorm1d, BatchNorm2d, BatchNorm3d, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d,
-)  # fmt: skip
+from microdl.nn.modules.batchnorm import BatchNorm1d, BatchNorm2d, BatchNorm3d
 from microdl.nn.modules.container import ModuleDict, ModuleList, ParameterDict, ParameterList, Sequential
 from microdl.nn.modules.conv import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from microdl.nn.modules.distance import CosineSimilarity, PairwiseDistance
 from microdl.nn.modules.dropout import AlphaDropout, Dropout, Dropout1d, Dropout2d, Dropout3d, FeatureAlphaDropout
 from microdl.nn.modules.flatten import ChannelShuffle, Flatten, Fold, PixelShuffle, PixelUnshuffle, Unflatten, Unfold
+from microdl.nn.modules.instancenorm import InstanceNorm1d, InstanceNorm2d, InstanceNorm3d
 from microdl.nn.modules.linear import Identity, Linear
 from microdl.nn.modules.loss import (
     BCELoss, BCEWithLogitsLoss, CosineEmbeddingLoss, CrossEntropyLoss, HuberLoss, KLDivLoss, L1Loss, MSELoss,

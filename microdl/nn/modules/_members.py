@@ -6,7 +6,7 @@ they are, in the order of their registration.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import ItemsView, Iterator, Mapping, MutableMapping
 from typing import Any
 
 PARAMETER, BUFFER, CHILD = "parameter", "buffer", "child module"
@@ -37,6 +37,12 @@ class Members(MutableMapping[str, Any]):
 
     def __len__(self) -> int:
         return list(self._kinds.values()).count(self._kind)
+
+    def __reversed__(self) -> Iterator[str]:
+        return reversed(list(self))
+
+    def items(self) -> ItemsView[str, Any]:
+        return dict(self).items()  # a dict's own view can be reversed
 
     def __repr__(self) -> str:
         return repr(dict(self))

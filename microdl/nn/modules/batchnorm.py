@@ -1,4 +1,4 @@
-"""The normalisation layers that can keep running statistics: batch norm and instance norm."""
+"""Batch normalisation layers."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from microdl.nn.modules.normalization import _Affine
 
 
 class _NormBase(_Affine):
+    """A norm that can keep running statistics."""
+
     _ranks: ClassVar[tuple[int, ...]] = ()
 
     def __init__(
@@ -84,32 +86,6 @@ class _BatchNorm(_NormBase):
         return output
 
 
-class _InstanceNorm(_NormBase):
-    """The base of the instance norm layers."""
-
-    def __init__(
-        self,
-        num_features: int,
-        eps: float = 1e-5,
-        momentum: float | None = 0.1,
-        affine: bool = False,
-        track_running_stats: bool = False,
-        device: DeviceLike | None = None,
-        dtype: _dtype.dtype | None = None,
-        *,
-        bias: bool = True,
-    ) -> None:
-        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype, bias=bias)
-
-    def forward(self, input: Tensor) -> Tensor:
-        self._check_input_dim(input)
-        batch = input if input.ndim == self._ranks[-1] else input.unsqueeze(0)
-        tensors = self.running_mean, self.running_var, self.weight, self.bias
-        from_input = self.training or not self.track_running_stats
-        output = F.instance_norm(batch, *tensors, from_input, self.momentum or 0.0, self.eps)
-        return output if batch is input else output.squeeze(0)
-
-
 class BatchNorm1d(_BatchNorm):
     """Standardize each channel of (N, C) or (N, C, L): by the batch in training, by running statistics otherwise."""
 
@@ -126,21 +102,3 @@ class BatchNorm3d(_BatchNorm):
     """Standardize each channel of (N, C, D, H, W): by the batch in training, by running statistics otherwise."""
 
     _ranks = (5,)
-
-
-class InstanceNorm1d(_InstanceNorm):
-    """Standardize each channel of each sample of ([N,] C, L)."""
-
-    _ranks = (2, 3)
-
-
-class InstanceNorm2d(_InstanceNorm):
-    """Standardize each channel of each sample of ([N,] C, H, W)."""
-
-    _ranks = (3, 4)
-
-
-class InstanceNorm3d(_InstanceNorm):
-    """Standardize each channel of each sample of ([N,] C, D, H, W)."""
-
-    _ranks = (4, 5)

@@ -315,7 +315,7 @@ class Module:
     # State
 
     def state_dict(
-        self, *, destination: dict[str, Any] | None = None, prefix: str = "", keep_vars: bool = False
+        self, destination: dict[str, Any] | None = None, prefix: str = "", keep_vars: bool = False
     ) -> dict[str, Any]:
         """The parameters and persistent buffers by path. They share memory with the live tensors."""
         destination = OrderedDict() if destination is None else destination
@@ -359,8 +359,11 @@ class Module:
         """The options to show when the module is printed."""
         return ""
 
+    def _get_name(self) -> str:
+        return type(self).__name__
+
     def __repr__(self) -> str:
-        name, options = type(self).__name__, self.extra_repr()
+        name, options = self._get_name(), self.extra_repr()
         if not self._modules and "\n" not in options:
             return f"{name}({options})"
         lines = [*options.splitlines(), *(f"({key}): {child!r}" for key, child in self._modules.items())]

@@ -40,11 +40,8 @@ class _Wrapper(Module):
         return {name: getattr(self, name) for name in self._option_names}
 
     def extra_repr(self) -> str:
-        return ", ".join(
-            f"{name}={value!r}"
-            for name, value in self._options().items()
-            if value is not None and value is not False and not isinstance(value, Tensor)
-        )
+        shown = (f"{name}={value!r}" for name, value in self._options().items() if value is not None)
+        return ", ".join(each for each in shown if each not in ("inplace=False", "return_indices=False"))
 
 
 class _Layer(_Wrapper):
