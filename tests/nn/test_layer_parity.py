@@ -1,4 +1,4 @@
-"""Every layer and loss beside PyTorch's: outputs, gradients and state, in training and then in evaluation."""
+"""Every layer and loss beside PyTorch's: outputs, gradients and state."""
 
 import inspect
 import itertools
@@ -132,7 +132,7 @@ rows("TripletMarginLoss", MATRIX, MATRIX, MATRIX, p=[1.0, 2.0], swap=BOTH, reduc
 
 
 def observe(fw, name, args, options, arrays, dtype):
-    """Everything that can be seen of a layer over two training calls and one evaluation."""
+    """Everything that can be seen of a layer in one call; where its mode matters, in two of training and one more."""
     rng = np.random.default_rng(1)
 
     def tensor(array, track=False):
@@ -144,7 +144,8 @@ def observe(fw, name, args, options, arrays, dtype):
     drawn = {key: tensor(rng.normal(size=each.shape)) for key, each in layer.named_parameters()}
     layer.load_state_dict({**layer.state_dict(), **drawn})
     seen = {}
-    for step, training in enumerate((True, True, False)):
+    modes = (True, True, False) if "Norm" in name or "Dropout" in name or name == "RReLU" else (True,)
+    for step, training in enumerate(modes):
         leaves = [tensor(np.asarray(array), track=True) for array in arrays]
         inputs = [leaf.clone() for leaf in leaves]
         outputs = layer.train(training)(*inputs)

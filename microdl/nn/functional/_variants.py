@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -27,7 +28,8 @@ def renamed(name: str, function: Callable[Parameters, Result]) -> Callable[Param
 
 def by_rank(name: str, function: Callable[Concatenate[int, Parameters], Result]) -> list[Callable[Parameters, Result]]:
     """`function` with its first argument, the number of axes of space, fixed at 1, 2 and 3."""
-    doc = function.__doc__ or ""
+    # In the docstring, `max_pooling` becomes `max_pool2d`, and so on.
+    doc = re.sub(r"`(conv|\w+_pool)(olution|ing)`", r"`\1`rank`d`", function.__doc__ or "")
     return [_bound(f"{name}{rank}d", doc.replace("`rank`", str(rank)), function, rank) for rank in (1, 2, 3)]
 
 

@@ -1,0 +1,107 @@
+"""Write docs/api.md from the package's `__all__` lists and docstrings: `python docs/make_api.py`."""
+
+import enum
+import inspect
+from pathlib import Path
+
+import microdl
+from microdl._engine import Op
+
+PAGE = Path(__file__).with_name("api.md")
+HEADER = """# API reference
+
+Every public name, with its arguments and the start of its docstring; `help(name)` gives the rest.
+`python docs/make_api.py` writes this page.
+"""
+
+
+class Source(str):
+    """Text that `repr` leaves as it is."""
+
+    __repr__ = str.__str__
+
+
+def is_ours(value):
+    """Whether microdl defines this class or function."""
+    return str(getattr(value, "__module__", "")).startswith("microdl")
+
+
+def default_of(parameter):
+    """A default value, without the address or path that some print."""
+    value = parameter.default
+    if inspect.isroutine(value) or inspect.ismodule(value):
+        return Source(value.__name__)
+    return Source(str(value)) if isinstance(value, enum.Enum) else Source("...") if " at 0x" in repr(value) else value
+
+
+def arguments_of(value, is_method):
+    """The signature without its annotations, or nothing for what has none."""
+    if inspect.isclass(value):  # what signature() says of a class varies with the version of Python
+        if hasattr(value, "_fields"):
+            return f"({', '.join(value._fields)})"
+        makers = [each for each in (value.__init__, value.__new__) if is_ours(each)]
+        return arguments_of(makers[0], True) if makers else ""
+    if isinstance(value, (staticmethod, classmethod)):
+        value, is_method = value.__func__, isinstance(value, classmethod)
+    if isinstance(value, Op):
+        return f"({', '.join(value.parameters[is_method:])})"
+    if not callable(value):
+        return ""
+    parameters = list(inspect.signature(value).parameters.values())[is_method:]
+    return str(
+        inspect.Signature([each.replace(annotation=each.empty, default=default_of(each)) for each in parameters])
+    )
+
+
+def summary_of(value):
+    """The first paragraph of an object's own docstring, on one line."""
+    doc = value.__doc__ if value.__doc__ != type(value).__doc__ else None
+    text = " ".join((doc or "").strip().split("\n\n")[0].split())
+    text = text.partition("): ")[2] if text.startswith(f"{getattr(value, '__name__', '')}(") and "): " in text else text
+    pieces = text.split("`")  # outside code, these marks would be read as Markdown
+    pieces[::2] = [piece.replace("*", r"\*").replace("<", "&lt;") for piece in pieces[::2]]
+    return "`".join(pieces)
+
+
+def entry(name, value, indent=""):
+    """One line of a list."""
+    return f"{indent}- `{name}{arguments_of(value, bool(indent))}`: {summary_of(value)}".removesuffix(": ")
+
+
+def documented_members(cls):
+    """The public methods and properties of a class, but for those it has from a public base."""
+    members = {}
+    for base in cls.__mro__:
+        if base is not cls and not (base.__name__.startswith("_") and is_ours(base)):
+            break
+        members = {**vars(base), **members}
+    return sorted((name, each) for name, each in members.items() if name[0] != "_" and summary_of(each))
+
+
+def sections(module, path, homes):
+    """(path, lines) for a module and then for each public module in it."""
+    public = {name: getattr(module, name) for name in sorted(module.__all__, key=lambda name: (name.lower(), name))}
+    lines = [summary_of(module), ""]
+    for name, value in public.items():
+        if inspect.isclass(value) and homes.setdefault(value, f"{path}.{name}") != f"{path}.{name}":
+            lines.append(f"- `{name}`: The same as `{homes[value]}`.")
+        elif not inspect.ismodule(value):
+            lines.append(entry(name, value))
+            lines += [entry(*member, "  ") for member in documented_members(value)] if inspect.isclass(value) else []
+    yield path, lines
+    for name, value in public.items():
+        if inspect.ismodule(value):
+            yield from sections(value, f"{path}.{name}", homes)
+
+
+def render():
+    """The text of the page."""
+    found = dict(sections(microdl, "microdl", {}))
+    contents = " ·\n".join(f"[{path.removeprefix('microdl.')}](#{path.replace('.', '')})" for path in found)
+    return (
+        "\n\n".join([HEADER + "\n" + contents, *(f"## {path}\n\n" + "\n".join(found[path]) for path in found)]) + "\n"
+    )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render(), encoding="utf-8")
