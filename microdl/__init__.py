@@ -53,9 +53,11 @@ if _TYPE_CHECKING:
         backends,
         cuda,
         func,
+        ir,
         linalg,
         mps,
         nn,
+        onnx,
         optim,
         serialization,
         training,
@@ -63,6 +65,7 @@ if _TYPE_CHECKING:
         vision,
     )
     from microdl._config import get_num_threads, set_num_threads, show_config
+    from microdl._summary import summary
     from microdl.amp import GradScaler, autocast
     from microdl.autograd._anomaly import is_anomaly_enabled
     from microdl.serialization import load, save
@@ -76,15 +79,16 @@ absolute, divide, multiply, negative, subtract = abs, div, mul, neg, sub
 numel, is_floating_point, is_complex, detach = Tensor.numel, Tensor.is_floating_point, Tensor.is_complex, Tensor.detach
 
 # Imported on first use, to keep `import microdl` quick: each name, and the module that it comes from.
-_LAZY_MODULES = ["autograd", "func", 
-    "accelerator", "amp", "backends", "cuda", "linalg", "mps", "nn", "optim", "serialization", "training", "utils",
-    "vision",
+_LAZY_MODULES = [
+    "accelerator", "amp", "autograd", "backends", "cuda", "func", "ir", "linalg", "mps", "nn", "onnx", "optim",
+    "serialization", "training", "utils", "vision",
 ]  # fmt: skip
 _LAZY_NAMES: dict[str, str] = {
     "get_num_threads": "_config",
     "set_num_threads": "_config",
     "show_config": "_config",
     "profile": "_profile",
+    "summary": "_summary",
     "Trainer": "training",
     "GradScaler": "amp",
     "autocast": "amp",

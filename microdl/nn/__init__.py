@@ -7,6 +7,6 @@ from microdl.nn.parallel import DataParallel
 from microdl.nn.parameter import Buffer, Parameter
 
 __all__ = sorted(
-    ["Buffer", "DataParallel", "Parameter", "functional", "grad", "init", "parallel", "utils", *modules.__all__]
+    ["Buffer", "DataParallel", "Parameter", "functional", "grad", "init", "parallel", "tf", "utils", *modules.__all__]
 )
 __getattr__ = _missing.reporter(__name__)

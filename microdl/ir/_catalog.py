@@ -1,0 +1,22 @@
+"""Every record class by name. The names and their fields are a file format: add to them, but never change one."""
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Callable
+
+from microdl import _ops
+from microdl._engine import OPS
+from microdl.ir._convolutions import CONV_NAMES, CONV_OPS, conv_class
+from microdl.ir._record import Record, class_for, name_of
+from microdl.ir._values import register
+
+for _module in pkgutil.iter_modules(_ops.__path__):  # a stored graph may name an op that nothing has used yet
+    importlib.import_module(f"{_ops.__name__}.{_module.name}")
+
+TRANSFER = OPS["transfer"]  # never recorded: a graph runs on the device of its inputs
+RECORDS: dict[str, Callable[[], type[Record]]] = {
+    **{name_of(op): functools.partial(class_for, op) for op in OPS.values() if op not in {*CONV_OPS, TRANSFER}},
+    **{name: functools.partial(conv_class, *form) for name, form in CONV_NAMES.items()},
+}
+register(**RECORDS)
