@@ -24,12 +24,12 @@ struct Column {
 
 // Calls body(column, offset) for each vector. Taking several rows at once keeps the column in registers.
 template <int Rows, int Sums, class Body>
-INLINE void sweep_rows(const Sweep& sweep, Index start, Index width, Body body) {
+INLINE void sweep_rows(const Sweep& sweep, Index start, Index gap, Index width, Body body) {
     each_vector(width, [&](Index channel, auto lanes) LAMBDA {
         const float* coefficients = sweep.coefficients + channel;
         const auto get = [&](int which) LAMBDA { return lanes.get(coefficients + which * sweep.period); };
         Column<decltype(lanes)> column{sweep, lanes, get(MEAN), get(SCALE), get(SHIFT), get(SLOPE), get(OFFSET)};
-        UNROLL for (int row = 0; row < Rows; row++) body(column, start + row * sweep.period + channel);
+        UNROLL for (int row = 0; row < Rows; row++) body(column, start + row * gap + channel);
         float* sums = sweep.sums + channel;
         if (Sums > 0) lanes.put(sums, lanes.get(sums) + column.first);
         if (Sums > 1) lanes.put(sums + sweep.period, lanes.get(sums + sweep.period) + column.second);
@@ -41,10 +41,10 @@ INLINE void each_column(const Sweep* shared, Body body) {
     constexpr int ROWS = 4;
     const Sweep sweep = *shared;
     Index start = 0;
-    for (; start + ROWS * sweep.period <= sweep.count; start += ROWS * sweep.period)
-        sweep_rows<ROWS, Sums>(sweep, start, sweep.period, body);
-    for (; start < sweep.count; start += sweep.period)
-        sweep_rows<1, Sums>(sweep, start, min(sweep.period, sweep.count - start), body);
+    const Index gap = sweep.count / (ROWS * sweep.period) * sweep.period;
+    for (; start < gap; start += sweep.period) sweep_rows<ROWS, Sums>(sweep, start, gap, sweep.period, body);
+    for (start = ROWS * gap; start < sweep.count; start += sweep.period)
+        sweep_rows<1, Sums>(sweep, start, 0, min(sweep.period, sweep.count - start), body);
 }
 
 void total(const Sweep* sweep) {
