@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
@@ -27,6 +28,7 @@ class Node:
     hooks: Hooks | None = None  # run on the result's gradient
     retainer: weakref.ref[Tensor] | None = None  # the result, if it keeps its gradient
     returns_new_tensors = False  # if so, backward may write into the gradients that this node returns
+    gate: tuple[float, float] | None = None  # if it is a clamp of just what its edge's op computed: see `Op`
 
     def __init__(self, edges: list[Node | Tensor]) -> None:
         self.edges = edges
@@ -87,6 +89,8 @@ class OpNode(Node):
             values[plan.arity] = _twin(result)
         self.values: list[Any] | None = values
         self.guards = [(place, values[place]._memory, values[place]._memory.version) for place in kept]
+        if plan.op.gate is not None and not (args[0]._memory.writes or args[0]._generation):
+            self.gate = plan.op.gate(*args[1:])
         result._node, result._requires_grad = self, True
 
     def name(self) -> str:
@@ -107,19 +111,30 @@ class OpNode(Node):
                 raise modified_error(op.name, f"{role} {tuple(self.values[place].shape)}", memory, version)
         return self.values
 
-    def backward(self, gradient: Tensor, wanted: Sequence[bool] | None, expendable: bool) -> Sequence[Tensor | None]:
+    def backward(
+        self, gradient: Tensor, wanted: Sequence[bool] | None, expendable: bool, kernel: Any = None
+    ) -> Sequence[Tensor | None]:
         sources = self.sources if wanted is None else tuple(itertools.compress(self.sources, wanted))
         values = self.saved()
         results: Any = NotImplemented
-        plain = state.grad_enabled or state.levels or (state.observer is not None and state.observer.plain)
-        if self.plan.backward_kernel is not None and not plain:
-            results = self._native(self.plan.backward_kernel, values, gradient, sources, expendable)
+        if self.plan.backward_kernel is not None and not runs_rules():
+            results = self._native(kernel or self.plan.backward_kernel, values, gradient, sources, expendable)
         if results is NotImplemented:
             results = self._by_rules(values, gradient, sources)
         if wanted is None:
             return results
         found = dict(zip(sources, results, strict=True))
         return [found.get(place) for place in self.sources]
+
+    def backward_through(
+        self, clamp: Any, gradient: Tensor, wanted: Sequence[bool] | None, expendable: bool
+    ) -> Sequence[Tensor | None]:
+        """Backward through a clamp of this node's result and then this node, with no pass over memory for the clamp.
+
+        The kernel `<op>_gated_backward` also takes the clamp's `gate`, and recomputes the result. It cannot decline.
+        """
+        clamp.saved()  # raises if backward through the clamp alone would have
+        return self.backward(gradient, wanted, expendable, functools.partial(self.plan.gated_kernel, gate=clamp.gate))
 
     def _native(
         self, kernel: Callable[..., Any], values: list[Any], gradient: Tensor, sources: Sequence[int], expendable: bool
@@ -143,6 +158,11 @@ class OpNode(Node):
             each if each is None or each._array.shape == shape else each.sum_to_size(shape)
             for each, shape in zip(results, [plan.specs[place].shape for place in sources], strict=True)
         ]
+
+
+def runs_rules() -> bool:
+    """Whether backward is being recorded, differentiated or traced, so that it must be made of ordinary ops."""
+    return bool(state.grad_enabled or state.levels or (state.observer is not None and state.observer.plain))
 
 
 def _twin(tensor: Tensor) -> Tensor:

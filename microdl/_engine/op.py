@@ -33,6 +33,7 @@ class Op:
     result's gradient into the operand's using Tensor operations. A rule names what else it needs, and only that is
     saved: any of the op's arguments, `result`, one of `extras`, `source` (the operand's shape, dtype and device) or
     `position` (its index among `*operands`). Arguments not in `rules` are options, indices and masks.
+    An op that only clamps its input has a `gate(*options)`: the open range of inputs whose gradient it lets through.
     """
 
     elementwise = False  # whether native kernels take `out=`
@@ -49,10 +50,11 @@ class Op:
         dtype: dtype | None = None,
         floating: bool = False,
         extras: tuple[str, ...] = (),
+        gate: Callable[..., tuple[float, float]] | None = None,
     ) -> None:
         self.name = self.__name__ = name
         self.kernel, self.shape_rule, self.rules = kernel, shape_rule, rules
-        self.dtype, self.floating, self.extras = dtype, floating, extras
+        self.dtype, self.floating, self.extras, self.gate = dtype, floating, extras, gate
         self.parameters = tuple(parameters) or (positional(kernel)[1:] if kernel else positional(shape_rule))
         self.variadic = not parameters and kernel is not None and _is_variadic(kernel)
         self.takes_out = "out" in (getattr(kernel, "__kwdefaults__", None) or ())

@@ -65,6 +65,7 @@ class Plan:
         self.differentiable = self.dtype.is_floating_point and any(op.rules.values())
         self.kernel = self.backend.kernels.get(op.name)
         self.backward_kernel = self.backend.kernels.get(f"{op.name}_backward")
+        self.gated_kernel: Any = self.backend.kernels.get(f"{op.name}_gated_backward")
         self._recipes: dict[tuple[bool, ...], Recipe] = {}
 
     def _operand_dtype(self) -> _dtype.dtype:

@@ -7,7 +7,7 @@ import heapq
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from microdl._engine.graph import Node
+from microdl._engine.graph import Node, OpNode, runs_rules
 from microdl._engine.state import state, switched
 from microdl._engine.variable import Hooks, Variable, array_of, is_tensor, wrap
 from microdl._errors import DTypeError, ShapeError
@@ -50,24 +50,37 @@ class _Walk:
             gradient, owned = _run_hooks(node.hooks, gradient), False
         if node.retainer is not None and self.targets is None and (retainer := node.retainer()) is not None:
             accumulate(retainer, gradient, owned=False)
-        wanted = None
-        if self.targets is not None and self.needed is not None:
-            if id(node) in self.targets:
-                self.found[id(node)], owned = gradient, False
+        if self.targets is not None and id(node) in self.targets:
+            self.found[id(node)], owned = gradient, False
+        clamp, step, wanted = None, node.backward, None
+        if node.gate is not None and (maker := self._fusable_edge(node)) is not None:
+            clamp, node, step = node, maker, functools.partial(maker.backward_through, node)
+        if self.needed is not None:
             wanted = [id(edge) in self.needed for edge in node.edges]
             if not any(wanted):
                 return
         if state.observer is None:
-            results = node.backward(gradient, wanted, owned)
+            results = step(gradient, wanted, owned)
         else:
-            results = state.observer.node(node, functools.partial(node.backward, gradient, wanted, owned))
+            results = state.observer.node(node, functools.partial(step, gradient, wanted, owned))
         if not retain_graph:
             node.release()
+            if clamp is not None:
+                clamp.release()
         trusted, handed_on = self.may_own and node.returns_new_tensors, owned and len(node.edges) == 1
         for edge, result in zip(node.edges, results, strict=True):
             if result is not None:
                 new = trusted and (handed_on or result._memory is not gradient._memory)
                 self._send(edge, result, owned=new and 0 not in result._array.strides)
+
+    def _fusable_edge(self, clamp: Node) -> OpNode | None:
+        """The node before a clamp, if one kernel can do both and nothing else adds to or reads the gradient between."""
+        node = clamp.edges[0]
+        if not isinstance(node, OpNode) or node.plan.gated_kernel is None or runs_rules():
+            return None
+        shared = id(node) in self.pending or (self.queue and self.queue[0][1].order > node.order)
+        watched = node.hooks or node.retainer is not None or id(node) in (self.targets or ())
+        return None if shared or watched else node
 
     def _send(self, edge: Node | Tensor, gradient: Any, owned: bool) -> None:
         if self.needed is not None and id(edge) not in self.needed:

@@ -18,13 +18,13 @@ if TYPE_CHECKING:
 _CUBIC, _SLOPE = 0.044715, math.sqrt(2 / math.pi)  # of GELU's tanh approximation
 
 
-def _pair(name: str, kernel: Callable[..., Any], from_input: Any, from_result: Any) -> Callable[..., Tensor]:
+def _pair(name: str, kernel: Any, from_input: Any, from_result: Any, gate: Any = None) -> Callable[..., Tensor]:
     """An activation whose slope can be told from its result, so that working in place needs no copy of the input.
 
     Otherwise the rule reads the input, which leaves the caller free to change the result.
     """
-    apart = pointwise(name, kernel, floating=True, input=from_input)
-    in_place = pointwise(f"{name}_inplace", kernel, floating=True, input=from_result)
+    apart = pointwise(name, kernel, floating=True, gate=gate, input=from_input)
+    in_place = pointwise(f"{name}_inplace", kernel, floating=True, gate=gate, input=from_result)
     return lambda input, inplace, *options: in_place(input, *options, out=input) if inplace else apart(input, *options)
 
 
@@ -45,7 +45,7 @@ def _silu_rule(g: Tensor, input: Tensor) -> Tensor:
 
 _relu = pointwise(
     "relu", lambda xp, input, *, out=None: xp.maximum(input, 0, out=out),
-    input=lambda g, result: where(result <= 0, 0, g),
+    input=lambda g, result: where(result <= 0, 0, g), gate=lambda: (0, math.nan),  # nothing is >= NaN, not even inf
 )  # fmt: skip
 _leaky_relu = _pair(
     "leaky_relu", lambda xp, input, slope: xp.where(input > 0, input, input * slope),
@@ -56,6 +56,7 @@ _hardtanh = _pair(
     "hardtanh", lambda xp, input, low, high: xp.clip(input, low, high),
     lambda g, input, low, high: where((input <= low) | (input >= high), 0, g),
     lambda g, result, low, high: where((result <= low) | (result >= high), 0, g),
+    gate=lambda low, high: (low, high),
 )  # fmt: skip
 _elu = pointwise(
     "elu", lambda xp, input, alpha: xp.where(input > 0, input, alpha * xp.expm1(input)), floating=True,

@@ -101,7 +101,7 @@ def _sliding_axes(name: str, space: Shape, ceil_mode: bool, divisor: int | str, 
 
 def _sliding(name: str, rank: int, input: Tensor, ceil_mode: bool, divisor: int | str, *options: Any) -> Axes:
     kernel, stride, padding, dilation = (tuple(each) if isinstance(each, list) else each for each in options)
-    stride = kernel if stride is None or stride == () else stride
+    stride = kernel if stride is None or (isinstance(stride, tuple) and not stride) else stride
     return _sliding_axes(name, space_of(name, rank, input), bool(ceil_mode), divisor, kernel, stride, padding, dilation)
 
 

@@ -55,6 +55,9 @@ CALLS = {
     "batch_norm": (lambda x, w, b: F.batch_norm(x, None, None, w, b, training=True), channel_vectors),
     "batch_norm in inference": (lambda x, w, b: F.batch_norm(x, *running(x), w, b), channel_vectors),
     "group_norm": (lambda x, w, b: F.group_norm(x, 2 - x.size(1) % 2, w, b), channel_vectors),
+    "batch_norm and relu": (lambda x, w, b: F.batch_norm(x, None, None, w, b, True).relu_(), channel_vectors),
+    "batch_norm in inference and relu": (lambda x: F.batch_norm(x, *running(x)).relu(), None),
+    "group_norm and hardtanh": (lambda x, w, b: F.hardtanh(F.group_norm(x, 1, w, b)), channel_vectors),
     "instance_norm": (F.instance_norm, None),
     "layer_norm": (lambda x, w, b: F.layer_norm(x, x.shape[1:], w, b), lambda s: [s[1:]] * 2),
     "layer_norm of channels": (lambda x: F.layer_norm(x.permute(0, 2, 3, 1), x.shape[1:2]), None),
@@ -148,7 +151,7 @@ def test_a_training_step_reorders_only_its_input_and_what_it_flattens():
     optimizer = microdl.optim.Adam(nn.ModuleList([stem, body, head]).parameters())
     before = walk.reordered_elements()
 
-    skip = stem(microdl.randn(4, 3, 8, 8))
+    skip = stem(microdl.randn(4, 8, 8, 3).permute(0, 3, 1, 2))
     deep = body(skip) + skip
     joined = microdl.cat([skip, deep * deep.mean((2, 3), True).sigmoid()], 1)
     seen = []
@@ -157,5 +160,51 @@ def test_a_training_step_reorders_only_its_input_and_what_it_flattens():
     F.cross_entropy(head(joined), microdl.arange(4)).backward()
     optimizer.step()
     assert seen == [4] * 6  # channels are innermost
-    # The planar input for the stem's two passes, and the features on their way into the linear layer and back.
-    assert walk.reordered_elements() - before == 2 * (4 * 3 * 8 * 8) + 2 * (4 * 20)
+    assert walk.reordered_elements() - before == 2 * (4 * 20)  # on the way into the linear layer, and back
+
+
+def overwritten(y):
+    y.data.neg_()
+    return y.relu()
+
+
+def replaced(y):
+    y.data = -y.data
+    return y.relu()
+
+
+def hooked(y):
+    y.register_hook(lambda g: g + 1)
+    return y.relu()
+
+
+@pytest.mark.parametrize(
+    ("after_norm", "fuses"),
+    [
+        (F.relu, True),
+        (lambda y: F.relu6(y, inplace=True), True),
+        (lambda y: y.relu() + y, False),
+        (lambda y: y.sin() + y.relu(), False),
+        (overwritten, False),
+        (replaced, False),
+        (hooked, False),
+    ],
+)
+def test_a_clamp_fuses_with_a_norm_only_where_nobody_can_tell(after_norm, fuses):
+    def function(x):
+        return after_norm(F.batch_norm(x, None, None, training=True))
+
+    arrays = [np.random.default_rng(0).standard_normal((4, 3, 5, 5), np.float32)]
+    with microdl.profile() as profile:
+        found = outcome(function, arrays, np.float32, lambda: channels_last)
+    np.testing.assert_allclose(found, outcome(function, arrays, np.float64, lambda: channels_last), atol=1e-5)
+    assert any(row.backward and row.op in ("relu", "hardtanh_inplace") for row in profile.rows) != fuses
+
+
+def test_the_gradient_between_a_norm_and_a_clamp_can_be_asked_for():
+    x = microdl.randn(6, 3, requires_grad=True)
+    y = F.batch_norm(x, None, None, training=True)
+    assert microdl.autograd.grad(y.relu().sum(), [y, x], retain_graph=True)[0].equal((y > 0).float())
+    y.retain_grad()
+    y.relu().sum().backward()
+    assert y.grad.equal((y > 0).float())

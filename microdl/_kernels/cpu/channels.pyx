@@ -278,21 +278,15 @@ def batch_norm_inference(x, weight, bias, mean, variance, eps):
 
 
 def batch_norm_backward(g, x, weight, bias, eps, result, mean, variance, *, needs, overwrite, gate=None):
-    """With `gate=(low, high)`, g belongs to the result clamped to that range."""
-    if not (is_floats(g) and suits(x, weight, bias)):
-        return NotImplemented
+    """Runs only where the forward kernel did. With `gate=(low, high)`, g is of the result clamped to that range."""
     return Norm(x, weight, bias, 1, x.shape[1], eps).backward(g, mean, variance, True, needs, overwrite, gate)
 
 
 def group_norm_backward(g, x, weight, bias, groups, eps, result, mean, variance, *, needs, overwrite, gate=None):
-    if not (is_floats(g) and suits(x, weight, bias)):
-        return NotImplemented
     return Norm(x, weight, bias, len(x), groups, eps).backward(g, mean, variance, True, needs, overwrite, gate)
 
 
 def batch_norm_inference_backward(g, x, weight, bias, mean, variance, eps, result, *, needs, overwrite, gate=None):
-    if not (is_floats(g) and suits(x, weight, bias)):
-        return NotImplemented
     return Norm(x, weight, bias, 1, x.shape[1], eps).backward(g, mean, variance, False, needs, overwrite, gate)
 
 
@@ -369,3 +363,7 @@ KERNELS = by_name((
     batch_norm, batch_norm_backward, batch_norm_inference, batch_norm_inference_backward, group_norm,
     group_norm_backward, track_statistics, sum, conv_bias_grad, linear_backward,
 ))
+KERNELS |= {
+    f"{name}_gated_backward": KERNELS[f"{name}_backward"]
+    for name in ("batch_norm", "batch_norm_inference", "group_norm")
+}

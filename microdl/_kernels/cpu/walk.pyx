@@ -223,7 +223,9 @@ cdef cnp.ndarray copy_into(cnp.ndarray target, source):
 
 
 cdef cnp.ndarray dense(cnp.ndarray array, int order):
-    """The array in that order and without gaps: itself if it already is."""
+    """The array aligned, in that order and without gaps: itself if it already is."""
+    if not cnp.PyArray_ISBEHAVED_RO(array) or cnp.PyArray_TYPE(array) != cnp.NPY_FLOAT32:
+        array = array.astype(FLOAT32)
     return array if has_order(array, order, True) else copy_into(empty_floats(shape_of(array), order), array)
 
 
@@ -237,6 +239,11 @@ def clone(x, str order):
         return NotImplemented
     cdef bint pixels = order == "pixels" or (order == "kept" and orders_of(x) == PIXELS)
     return copy_into(empty_floats(shape_of(x), PIXELS if pixels else ROWS), x)
+
+
+def copy(target, source, *, out=None):
+    """`target.copy_(source)`"""
+    return copy_into(out, source) if is_writable(out) and is_floats(source) else NotImplemented
 
 
 def pack(x):
@@ -272,4 +279,4 @@ def cat(int axis, tuple lengths, *parts):
     return result
 
 
-KERNELS = by_name((clone, pack, reshape, cat))
+KERNELS = by_name((clone, copy, pack, reshape, cat))
