@@ -1,4 +1,4 @@
-"""PyTorch's typed constructors, such as `FloatTensor`."""
+"""What older PyTorch programs use: typed constructors such as `FloatTensor`, and `resize_`."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from microdl import _dtype
 from microdl._creation import as_tensor, empty, tensor
 from microdl._device import DeviceLike
-from microdl._engine import is_tensor
-from microdl._size import Size
+from microdl._engine import Variable, is_tensor
+from microdl._size import Size, integers
 
 if TYPE_CHECKING:
     from microdl._tensor import Tensor
@@ -46,6 +46,9 @@ class TypedConstructor:
     def __instancecheck__(self, instance: object) -> bool:
         return is_tensor(instance) and instance.dtype is self.dtype and instance.device.type == self._device
 
+    def __or__(self, other: Any) -> Any:
+        return Variable.tensor_class | other  # for annotations
+
     def __repr__(self) -> str:
         return f"microdl.{'' if self._device == 'cpu' else f'{self._device}.'}{self.__name__}"
 
@@ -67,3 +70,21 @@ def type(input: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
         kinds = (TypedConstructor(each, device) for each in _dtype.DTYPES.values() for device in ("cpu", "cuda"))
         dtype = {repr(kind): kind for kind in kinds}.get(dtype.replace("torch.", "microdl.", 1), dtype)
     return input.to(dtype._device, dtype.dtype) if isinstance(dtype, TypedConstructor) else input.to(dtype=dtype)
+
+
+def resize_(input: Tensor, *sizes: Any) -> Tensor:
+    """Take a new shape, keeping as many of the elements as fit. Any further ones are not set."""
+    shape = integers("resize_", sizes)
+    if shape != input.shape:
+        if input.requires_grad:
+            raise RuntimeError("a tensor that requires grad cannot be resized")
+        resized = input.new_empty(shape)
+        kept = min(input.numel(), resized.numel())
+        resized.view(-1)[:kept] = input.flatten()[:kept]
+        input.data = resized
+    return input
+
+
+def resize_as_(input: Tensor, other: Tensor) -> Tensor:
+    """`resize_` to the shape of `other`."""
+    return resize_(input, other.shape)

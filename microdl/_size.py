@@ -35,7 +35,7 @@ class Size(tuple[int, ...]):
 
 def integers(name: str, values: Sequence[Any]) -> Shape:
     """Sizes or axes that were given one by one or as a single sequence."""
-    if len(values) == 1 and isinstance(values[0], (tuple, list, range)):
+    if len(values) == 1 and (isinstance(values[0], (tuple, list, range)) or getattr(values[0], "ndim", 0) == 1):
         values = values[0]
     try:
         return tuple(map(operator.index, values))

@@ -171,6 +171,10 @@ class Tensor(Variable):
         """This tensor on the GPU."""
         return copying.to(self, "cuda" if device is None else device, **options)
 
+    def get_device(self) -> builtins.int:
+        """The number of the GPU, or -1."""
+        return -1 if self._backend.index is None else self._backend.index
+
     def pin_memory(self) -> Tensor:
         """This tensor, unchanged."""
         return self
@@ -272,7 +276,7 @@ class Tensor(Variable):
     to = copying.to
     zero_ = copying.zero_
     _packed_copy = copying.packed_copy
-    type = _legacy.type
+    type, resize_, resize_as_ = _legacy.type, _legacy.resize_, _legacy.resize_as_
     bool, byte, char = _cast_to(_dtype.bool), _cast_to(_dtype.uint8), _cast_to(_dtype.int8)
     short, int, long = _cast_to(_dtype.int16), _cast_to(_dtype.int32), _cast_to(_dtype.int64)
     half, bfloat16 = _cast_to(_dtype.float16), _cast_to(_dtype.bfloat16)
@@ -394,6 +398,8 @@ class Tensor(Variable):
     is_contiguous = memory_layout.is_contiguous
     stride = memory_layout.stride
     flip = join.flip
+    fliplr = join.fliplr
+    flipud = join.flipud
     repeat = join.repeat
     roll = join.roll
     rot90 = join.rot90
@@ -461,6 +467,7 @@ class Tensor(Variable):
     max = order.max
     median = order.median
     min = order.min
+    quantile = order.quantile
     sort = order.sort
     topk = order.topk
     soft_nll = reduce.soft_nll

@@ -77,6 +77,9 @@ t.from_dlpack(np.ones(2)); "abc"[i[1, 2]]; x.requires_grad_().numpy(); i.require
 (x.requires_grad_() * 2).is_leaf; x.requires_grad_().long().requires_grad; str(x.device); repr(m); repr(i); repr(b)
 repr(t.ones(2)); repr(x.sum()); repr(m[0] * 1e9); repr(t.zeros(2000)).split(); repr(t.ones(1, requires_grad=True))
 repr(t.zeros(0, 2)); t.sparse_coo_tensor([[0, 1, 0], [2, 0, 2]], [1.0, 2.0, 3.0], (2, 3), **quiet).to_dense()
+m.add_(-2, m * m); t.sub(m, 3, m); m.addcmul_(2, m, m); m.addcdiv(2, m, m); m.resize_(2, 2); m.resize_as_(x)[0]
+x.quantile(0.3); x.quantile(t.tensor([0.1, 0.5]), 1, True); x.quantile(0.4, -1, interpolation="midpoint"); x.quantile(2)
+m.log().quantile(0.1, 0); t.cdist(x, m, 1); m.fliplr(); t.flipud(m); x.get_device(); t.nn.functional.relu6(i * 2)
 """
 REFUSALS = (RuntimeError, IndexError, ValueError, TypeError, ZeroDivisionError)
 DTYPES = ["bool", "uint8", "int8", "int32", "int64", "float16", "bfloat16", "float32", "float64"]

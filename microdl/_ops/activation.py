@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from microdl._engine import pointwise
+from microdl._engine import is_tensor, pointwise
 from microdl._errors import ShapeError
 from microdl._kernels.backend import scipy_for
 from microdl._ops.compare import where
@@ -105,6 +105,8 @@ def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace
     """input, limited to [min_val, max_val]."""
     if min_val > max_val:
         raise ShapeError(f"hardtanh needs min_val <= max_val, got {min_val} and {max_val}")
+    if is_tensor(input) and not input.is_floating_point():
+        return input.clamp(int(min_val), int(max_val), out=input if inplace else None)
     return _hardtanh(input, inplace, min_val, max_val)
 
 

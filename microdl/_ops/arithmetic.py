@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from microdl._engine import is_tensor, pointwise, result_type
 from microdl._errors import ShapeError
-from microdl._ops.conventions import public
+from microdl._ops.conventions import public, scalar_may_lead
 
 if TYPE_CHECKING:
     from microdl._tensor import Tensor
@@ -80,11 +80,13 @@ def _exponent_rule(g: Tensor, input: Tensor, exponent: Tensor) -> Tensor:
 _pow = pointwise("pow", lambda xp, input, exponent: input**exponent, input=_base_rule, exponent=_exponent_rule)
 
 
+@scalar_may_lead("alpha")
 def add(input: Tensor | float, other: Tensor | float, *, alpha: float = 1, out: Tensor | None = None) -> Tensor:
     """input + alpha * other."""
     return plus(input, other if alpha == 1 else other * alpha, out=out)
 
 
+@scalar_may_lead("alpha")
 def sub(input: Tensor | float, other: Tensor | float, *, alpha: float = 1, out: Tensor | None = None) -> Tensor:
     """input - alpha * other."""
     return minus(input, other if alpha == 1 else other * alpha, out=out)
@@ -123,12 +125,14 @@ def frac(input: Tensor) -> Tensor:
     return input - trunc(input)
 
 
+@scalar_may_lead("value")
 @public
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1) -> Tensor:
     """input + value * tensor1 * tensor2."""
     return add(input, tensor1 * tensor2, alpha=value)
 
 
+@scalar_may_lead("value")
 @public
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1) -> Tensor:
     """input + value * tensor1 / tensor2."""

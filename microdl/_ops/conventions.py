@@ -55,6 +55,23 @@ def _store(name: str, result: Any, out: Any) -> Any:
     return out.copy_(result)
 
 
+def scalar_may_lead(keyword: str) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]:
+    """Also accept the old order, with a scaling factor second: `x.add_(-rate, step)` for `alpha=-rate`."""
+
+    def decorate(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+        arity = len(positional(getattr(function, "__wrapped__", function)))
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Result:
+            if len(args) > arity and keyword not in kwargs:
+                args, kwargs[keyword] = (args[0], *args[2:]), args[1]
+            return function(*args, **kwargs)
+
+        return call
+
+    return decorate
+
+
 def with_in_place(function: Callable[..., Tensor]) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
     """A function that takes `out=`, and its form that writes into its first argument."""
 

@@ -18,7 +18,7 @@ from microdl._size import Dims, Shape, axes_of, axis_of, integers, resized
 if TYPE_CHECKING:
     from microdl._tensor import Tensor
 
-__all__ = ["cat", "flip", "hstack", "meshgrid", "roll", "rot90", "stack", "tile", "vstack"]
+__all__ = ["cat", "flip", "fliplr", "flipud", "hstack", "meshgrid", "roll", "rot90", "stack", "tile", "vstack"]
 
 
 def _cat_shape(axis: int, lengths: Shape, *tensors: Shape) -> Shape:
@@ -110,6 +110,18 @@ def flip(input: Tensor, *axes: Any, dims: Dims = None) -> Tensor:
     """Reverse the order along some axes."""
     chosen = integers("flip", axes if dims is None else (dims,))
     return _flip(input, axes_of("flip", chosen, input.ndim) if chosen else ())
+
+
+@public
+def fliplr(input: Tensor) -> Tensor:
+    """Reverse the second axis."""
+    return flip(input, 1)
+
+
+@public
+def flipud(input: Tensor) -> Tensor:
+    """Reverse the first axis."""
+    return flip(input, 0)
 
 
 @public

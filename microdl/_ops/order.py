@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from microdl._dtype import int64
@@ -12,12 +13,12 @@ from microdl._ops.compare import maximum, minimum
 from microdl._ops.conventions import public
 from microdl._ops.copying import same_shape
 from microdl._ops.reduce import amax, amin, picked
-from microdl._size import Shape, axis_of
+from microdl._size import Shape, axes_of, axis_of
 
 if TYPE_CHECKING:
     from microdl._tensor import Tensor
 
-__all__ = ["argmax", "argmin", "argsort", "kthvalue", "max", "median", "min", "sort", "topk"]
+__all__ = ["argmax", "argmin", "argsort", "kthvalue", "max", "median", "min", "quantile", "sort", "topk"]
 
 
 class Picked(NamedTuple):
@@ -123,3 +124,24 @@ def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
         return median(input.flatten(), 0).values
     middle = kthvalue(input, (input.size(dim) + 1) // 2, dim, True).indices
     return _pick(input, dim, argmax(input, dim, True).where(input.isnan().any(dim, True), middle), keepdim)
+
+
+@public
+def quantile(
+    input: Tensor, q: Tensor | float, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
+) -> Tensor:
+    """The values below which the fractions `q` of the elements lie. A vector `q` becomes the first axis."""
+    fractions = q.to(input.dtype) if is_tensor(q) else input.new_tensor(q)
+    modes = ("linear", "lower", "higher", "nearest", "midpoint")
+    if interpolation not in modes or fractions.ndim > 1 or not ((fractions >= 0) & (fractions <= 1)).all():
+        raise ShapeError(f"quantile needs q in [0, 1] and an interpolation among {modes}, got {q}, {interpolation!r}")
+    shape = picked(input.shape, axes_of("quantile", dim, input.ndim), keepdim)
+    ordered = sort(input.flatten() if dim is None else input.movedim(dim, 0), 0).values
+    rank = fractions * (len(ordered) - 1)
+    low, high = ordered[rank.floor().long()], ordered[rank.ceil().long()]
+    if interpolation == "linear":
+        result = low.lerp(high, rank.frac().view(*rank.shape, *[1] * (ordered.ndim - 1)))
+    else:
+        nearest = ordered[rank.round().long()]
+        result = {"lower": low, "higher": high, "nearest": nearest, "midpoint": (low + high) / 2}[interpolation]
+    return result.masked_fill(ordered[-1].isnan(), math.nan).view((*fractions.shape, *shape))

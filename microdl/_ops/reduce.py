@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from microdl._tensor import Tensor
 
 __all__ = [
-    "all", "amax", "amin", "any", "count_nonzero", "cumprod", "cumsum", "diff", "dist", "logsumexp", "mean", "norm",
-    "prod", "std", "std_mean", "sum", "var", "var_mean",
+    "all", "amax", "amin", "any", "cdist", "count_nonzero", "cumprod", "cumsum", "diff", "dist", "logsumexp", "mean",
+    "norm", "prod", "std", "std_mean", "sum", "var", "var_mean",
 ]  # fmt: skip
 
 
@@ -223,6 +223,14 @@ def norm(
 def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
     """The p-norm of the difference."""
     return norm(input - other, p)
+
+
+@public
+def cdist(x1: Tensor, x2: Tensor, p: float = 2.0) -> Tensor:
+    """The p-norm distance from each row of x1 (..., n, d) to each row of x2 (..., m, d)."""
+    if min(x1.ndim, x2.ndim) < 2 or x1.size(-1) != x2.size(-1):
+        raise ShapeError(f"cdist needs shapes (..., n, d) and (..., m, d), got {tuple(x1.shape)} and {tuple(x2.shape)}")
+    return norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
 
 
 def euclidean_distance(input: Tensor, other: Tensor, dim: int) -> Tensor:
