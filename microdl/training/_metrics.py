@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from microdl._engine import array_of
 from microdl._errors import ShapeError
 from microdl._tensor import Tensor
 from microdl.distributed._job import current_job
@@ -67,7 +68,7 @@ class Averages:
             if isinstance(value, Tensor) and value.numel() != 1:
                 raise ShapeError(f"{name} must be one number, its mean over the batch, got shape {tuple(value.shape)}")
             total, count = self._totals.get(name, (0.0, 0))
-            number = value.detach().double() if isinstance(value, Tensor) else float(value)
+            number = array_of(value).reshape(()).astype(float) if isinstance(value, Tensor) else float(value)
             self._totals[name] = number * samples + total, count + samples
 
     def totals(self) -> dict[str, tuple[float, int]]:

@@ -11,7 +11,7 @@ from itertools import islice
 from typing import Any
 
 from microdl._device import DeviceLike
-from microdl._engine import enable_grad
+from microdl._engine import array_of, enable_grad, wrap
 from microdl._random import get_rng_state, manual_seed, set_rng_state
 from microdl._tensor import Tensor
 from microdl.distributed._job import current_job
@@ -217,7 +217,7 @@ class Trainer(Evaluator):
 
     def _take_step(self, window: list[Part], samples: int) -> None:
         step = self._step = Step(f"step {self.step + 1} (epoch {self.epoch + 1})", self._clip_grad_norm)
-        buffers = [(buffer.detach(), buffer.detach().clone()) for buffer in self.model.buffers()]
+        buffers = [(buffer, array_of(buffer).copy()) for buffer in self.model.buffers()]
         try:
             for step.batch, part in enumerate(window):
                 step.weight, step.last = part.samples / samples, part is window[-1]
@@ -230,7 +230,7 @@ class Trainer(Evaluator):
                     self._averages.add(values, part.samples)
         except NonFiniteError:
             for buffer, before in buffers:  # batch norm has already taken the batch in
-                buffer.copy_(before)
+                buffer.detach().copy_(wrap(before, buffer._backend))
             raise
         finally:
             self._step = None
