@@ -7,7 +7,7 @@ import re
 
 import numpy as np
 
-from microdl._kernels import cpu
+from microdl._kernels import cpu, cuda
 from microdl._kernels.backend import META, Backend
 
 CPU = Backend("cpu", np, cpu.KERNELS, np.asarray, np.asarray)
@@ -58,4 +58,6 @@ def backend_of(where: DeviceLike | None) -> Backend:
         return CPU
     if where.type == "meta":
         return META
-    raise RuntimeError(f"microdl cannot run on {where}; use 'cpu'")
+    if where.type == "cuda":
+        return cuda.gpu(where.index).backend
+    raise RuntimeError(f"microdl cannot run on {where}; use 'cpu' or 'cuda'")

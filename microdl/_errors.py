@@ -1,6 +1,6 @@
-"""The exceptions raised for bad arguments.
+"""The exceptions that microdl adds.
 
-Each is a RuntimeError, as PyTorch's are, and also the built-in exception that Python code would expect.
+Each is a RuntimeError, as PyTorch's are. One for a bad argument is also the built-in that Python code would expect.
 """
 
 
@@ -10,3 +10,7 @@ class ShapeError(RuntimeError, ValueError):
 
 class DTypeError(RuntimeError, TypeError):
     """An element type does not fit the operation."""
+
+
+class OutOfMemoryError(RuntimeError):
+    """The GPU has no room for a tensor."""

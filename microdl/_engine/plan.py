@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -103,7 +104,9 @@ class Plan:
         if result is NotImplemented:
             if op.kernel is None:
                 raise DTypeError(f"{op.name} has no {self.backend.name} kernel for {self._describe_operands()}")
-            result = op.kernel(xp, *arrays, out=out) if out is not None and op.takes_out else op.kernel(xp, *arrays)
+            call = self.backend.elementwise if op.elementwise else operator.call
+            into = {"out": out} if out is not None and op.takes_out else {}
+            result = call(op.kernel, xp, *arrays, **into)
         return self.result_backend.xp.asarray(result, self.dtype.numpy)
 
     @functools.cached_property

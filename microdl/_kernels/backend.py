@@ -1,12 +1,16 @@
 """What a device offers to the ops."""
 
+import contextlib
 import importlib
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
 import numpy as np
+
+from microdl._kernels import cuda
 
 Array = Any  # a NumPy or CuPy array
 
@@ -27,11 +31,27 @@ class Backend:
     address: Callable[[Array], int] = lambda array: array.ctypes.data
     synchronize: Callable[[], None] = lambda: None  # waits for the kernels launched so far
     index: int | None = None
+    elementwise: Callable[..., Array] = operator.call  # how a generic elementwise `kernel(xp, *args)` is called
 
 
 def scipy_for(xp: ModuleType, package: str) -> ModuleType:
     """The SciPy package, such as "special", that works on the arrays of `xp`."""
     return importlib.import_module(f"scipy.{package}" if xp is np else f"cupyx.scipy.{package}")
+
+
+def raising_linalg(xp: ModuleType) -> contextlib.AbstractContextManager[Any]:
+    """A context in which a factorization that fails raises LinAlgError. CuPy's are otherwise silent."""
+    return contextlib.nullcontext() if xp is np else importlib.import_module("cupyx").errstate(linalg="raise")
+
+
+def check_range(xp: ModuleType, index: Array, low: int, high: int, complaint: str) -> None:
+    """Raise IndexError(complaint.format(culprit)) unless low <= index < high: on a GPU, when values are next read."""
+    if xp is not np:
+        cuda.gpu().checks.start(index, low, high, complaint)
+    elif index.size:
+        for extreme in (int(index.min()), int(index.max())):
+            if not low <= extreme < high:
+                raise IndexError(complaint.format(extreme))
 
 
 def hollow(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from microdl import _dtype
 from microdl._engine import is_tensor, linear
 from microdl._errors import DTypeError, ShapeError
-from microdl._kernels.backend import Array
+from microdl._kernels.backend import Array, check_range
 from microdl._ops.conventions import public
 from microdl._size import Shape, axis_of, broadcast, resized
 
@@ -26,23 +26,21 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _in_range(index: Array, shape: Shape, axis: int, wraps: bool) -> Array:
-    if index.size:
-        for extreme in (int(index.min()), int(index.max())):
-            if not (-shape[axis] if wraps else 0) <= extreme < shape[axis]:
-                raise IndexError(f"index {extreme} is out of range for axis {axis} of shape {shape}")
+def _in_range(xp: Any, index: Array, shape: Shape, axis: int, wraps: bool) -> Array:
+    complaint = f"index {{}} is out of range for axis {axis} of shape {shape}"
+    check_range(xp, index, -shape[axis] if wraps else 0, shape[axis], complaint)
     return index
 
 
 def _locate_axes(xp: Any, shape: Shape, axis: int, wraps: bool, indices: Sequence[Array]) -> tuple[Any, ...]:
-    checked = (_in_range(index, shape, position, wraps) for position, index in enumerate(indices, axis))
+    checked = (_in_range(xp, index, shape, position, wraps) for position, index in enumerate(indices, axis))
     return (*[slice(None)] * axis, *checked)
 
 
 def _locate_elements(xp: Any, shape: Shape, axis: int, wraps: bool, indices: Sequence[Array]) -> tuple[Any, ...]:
     (index,) = indices
     grid = list(xp.ix_(*map(xp.arange, index.shape)))
-    grid[axis] = _in_range(index, shape, axis, wraps)
+    grid[axis] = _in_range(xp, index, shape, axis, wraps)
     return tuple(grid)
 
 
@@ -65,7 +63,7 @@ def _family(names: Sequence[str], locate: Callable[..., Any], read_shape: Callab
         return input[locate(xp, input.shape, axis, wraps, indices)]
 
     def add_kernel(xp: Any, input: Array, values: Array, axis: int, wraps: bool, *indices: Array) -> Array:
-        result = input.copy("K")
+        result = input.astype("int32" if input.itemsize < 4 else input.dtype)  # a GPU has no narrower atomic sums
         xp.add.at(result, locate(xp, input.shape, axis, wraps, indices), values)
         return result
 

@@ -11,7 +11,7 @@ import numpy as np
 from microdl._creation import eye
 from microdl._engine import general
 from microdl._errors import ShapeError
-from microdl._kernels.backend import Array, scipy_for
+from microdl._kernels.backend import Array, raising_linalg, scipy_for
 from microdl._ops.conventions import public
 from microdl._size import Shape, broadcast
 
@@ -36,7 +36,8 @@ def _matrix_op(name: str, kernel: Callable[..., Array], shape: Callable[[Shape],
     def checked(xp: Any, input: Array) -> Array:
         problem = "is not positive definite" if name == "cholesky" else "is singular or not finite"
         try:
-            result = kernel(xp, input)
+            with raising_linalg(xp):
+                result = kernel(xp, input)
             if name != "logdet" and xp.isnan(result).any() and xp.isfinite(input).all():
                 raise np.linalg.LinAlgError
         except np.linalg.LinAlgError:

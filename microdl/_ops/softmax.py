@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from microdl import _dtype
 from microdl._engine import Fused, derived, fused, general, is_tensor
 from microdl._errors import DTypeError, ShapeError
-from microdl._kernels.backend import Array
+from microdl._kernels.backend import Array, check_range
 from microdl._ops.conventions import public
 from microdl._ops.copying import same_shape
 from microdl._size import Shape, axis_of, resized
@@ -58,8 +58,7 @@ def log_softmax(input: Tensor, dim: int, dtype: _dtype.dtype | None = None) -> T
 
 def _labels_kernel(xp: Any, target: Array, classes: int, ignore_index: int) -> Array:
     labels = xp.where(target == ignore_index, 0, target)
-    if (wrong := (labels < 0) | (labels >= classes)).any():
-        raise IndexError(f"Target {int(labels[wrong][0])} is out of bounds: {classes} classes need 0 to {classes - 1}")
+    check_range(xp, labels, 0, classes, f"Target {{}} is out of bounds: {classes} classes need 0 to {classes - 1}")
     return labels
 
 

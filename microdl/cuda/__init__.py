@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from microdl import _dtype, _random
-from microdl._device import DeviceLike, backend_of
+from microdl._device import DeviceLike
+from microdl._device import device as Device
+from microdl._errors import OutOfMemoryError
+from microdl._kernels import cuda as _cuda
 from microdl._legacy import TypedConstructor
 from microdl.cuda import amp
 
 __all__ = [
     "BoolTensor", "ByteTensor", "DoubleTensor", "FloatTensor", "HalfTensor", "IntTensor", "LongTensor",
-    "OutOfMemoryError", "amp", "current_device", "device_count", "empty_cache", "is_available", "manual_seed",
-    "manual_seed_all", "set_device", "synchronize",
+    "OutOfMemoryError", "amp", "current_device", "device_count", "empty_cache", "get_device_capability",
+    "get_device_name", "is_available", "manual_seed", "manual_seed_all", "memory_allocated", "memory_reserved",
+    "set_device", "synchronize",
 ]  # fmt: skip
 
 BoolTensor, ByteTensor, IntTensor, LongTensor = (
@@ -21,45 +27,82 @@ HalfTensor, FloatTensor, DoubleTensor = (
 )
 
 
-class OutOfMemoryError(RuntimeError):
-    """The GPU has no room for a tensor."""
+def device_count() -> int:
+    """The number of GPUs that CuPy can reach. A process uses one of them."""
+    try:
+        return _cuda.find_cupy().cuda.runtime.getDeviceCount()
+    except RuntimeError:
+        return 0
 
 
 def is_available() -> bool:
     """Whether tensors can be moved to "cuda"."""
-    try:
-        backend_of("cuda")
-    except RuntimeError:
-        return False
-    return True
-
-
-def device_count() -> int:
-    """The number of GPUs that can be used."""
-    return backend_of("cuda").xp.cuda.runtime.getDeviceCount() if is_available() else 0
+    return device_count() > 0
 
 
 def current_device() -> int:
     """The index of the GPU that "cuda" stands for."""
-    return backend_of("cuda").index or 0
+    if _cuda.in_use is None:
+        _cuda.find_cupy()  # raises if there is none, but leaves the choice open
+        return 0
+    return _cuda.in_use.index
+
+
+def _index_of(name: str, device: DeviceLike | None) -> int:
+    where = Device("cuda" if device is None else device)
+    if where.type != "cuda":
+        raise ValueError(f"{name} needs a CUDA device, got {where}")
+    return current_device() if where.index is None else where.index
 
 
 def set_device(device: DeviceLike) -> None:
-    """Choose the GPU that "cuda" stands for."""
-    backend = backend_of(device)
-    backend.xp.cuda.Device(backend.index).use()
+    """Choose the GPU of this process, before any tensor is on one."""
+    _cuda.gpu(_index_of("set_device", device))
+
+
+def _properties(name: str, device: DeviceLike | None) -> dict[str, Any]:
+    index = _index_of(name, device)
+    return _cuda.find_cupy(index).cuda.runtime.getDeviceProperties(index)
+
+
+def get_device_name(device: DeviceLike | None = None) -> str:
+    """The model of the GPU."""
+    return _properties("get_device_name", device)["name"].decode()
+
+
+def get_device_capability(device: DeviceLike | None = None) -> tuple[int, int]:
+    """The GPU's compute capability, as (major, minor)."""
+    properties = _properties("get_device_capability", device)
+    return properties["major"], properties["minor"]
 
 
 def synchronize(device: DeviceLike | None = None) -> None:
-    """Wait until the GPU, if there is one, has finished its work."""
-    if is_available():
-        backend_of("cuda").xp.cuda.runtime.deviceSynchronize()
+    """Wait until the GPU, if one is in use, has finished its work."""
+    if _cuda.in_use is not None:
+        _cuda.gpu(_index_of("synchronize", device)).backend.synchronize()
+
+
+def _pool(name: str, device: DeviceLike | None) -> Any:
+    """CuPy's memory pool, or None if this process has put nothing on that GPU."""
+    if _cuda.in_use is None or _index_of(name, device) != _cuda.in_use.index:
+        return None
+    return _cuda.in_use.backend.xp.get_default_memory_pool()
+
+
+def memory_allocated(device: DeviceLike | None = None) -> int:
+    """The bytes of GPU memory that tensors are using."""
+    return 0 if (pool := _pool("memory_allocated", device)) is None else pool.used_bytes()
+
+
+def memory_reserved(device: DeviceLike | None = None) -> int:
+    """The bytes of GPU memory that tensors are using or that are kept for later ones."""
+    return 0 if (pool := _pool("memory_reserved", device)) is None else pool.total_bytes()
 
 
 def empty_cache() -> None:
     """Give the GPU back the memory that no tensor is using."""
-    if is_available():
-        backend_of("cuda").xp.get_default_memory_pool().free_all_blocks()
+    if (pool := _pool("empty_cache", None)) is not None:
+        pool.free_all_blocks()
 
 
 def manual_seed(seed: int) -> None:

@@ -1,0 +1,88 @@
+"""The GPU as a Backend: its kernels, its memory, and the errors that surface when values come back."""
+
+from typing import Any
+
+import cupy
+import numpy as np
+
+from microdl import _errors
+from microdl._kernels.backend import Array, Backend
+from microdl._kernels.cuda import convolution, elementwise, layout, norm, windows
+from microdl._kernels.cuda.launcher import THREADS, ceil_div, kernel
+
+_KERNELS = (
+    convolution.conv, convolution.conv_input_grad, convolution.conv_weight_grad, norm.conv_bias_grad,
+    norm.batch_norm, norm.batch_norm_backward, norm.batch_norm_inference, norm.batch_norm_inference_backward,
+    windows.resample, windows.max_pool, windows.max_pool_backward, layout.cat,
+    elementwise.sgd_update, elementwise.adam_update, elementwise.track_statistics, elementwise.dropout,
+)  # fmt: skip
+
+
+class OutOfMemoryError(_errors.OutOfMemoryError, cupy.cuda.memory.OutOfMemoryError):
+    """Also CuPy's own error, which CuPy and its other users in this process may be catching."""
+
+    __reduce__ = RuntimeError.__reduce__
+
+
+class RangeChecks:
+    """Checks of indices that do not wait for the GPU. It notes the first failure, to be raised when values are read.
+
+    CuPy wraps an index that is out of range, so until then results are wrong but memory is safe.
+    """
+
+    def __init__(self) -> None:
+        self._fault = cupy.zeros(2, np.int64)  # the number of the check that failed, and the index
+        self._pending: dict[str, int] = {}  # the complaint of each check since the last read, and its number
+
+    def start(self, index: Array, low: int, high: int, complaint: str) -> None:
+        """Check on the GPU that low <= index < high."""
+        number = self._pending.setdefault(complaint, len(self._pending) + 1)
+        launch = kernel("elementwise.cu", "check_range", np.dtype(np.float32))
+        indices = cupy.ascontiguousarray(index, np.int64)
+        launch(ceil_div(index.size, THREADS), indices, self._fault, index.size, low, high, number)
+
+    def finish(self) -> None:
+        """Raise the first failure since the last call, if there was one."""
+        if not self._pending:
+            return
+        number, index = self._fault.get().tolist()
+        complaints, self._pending = list(self._pending), {}
+        if number:
+            self._fault.fill(0)
+            raise IndexError(f"{complaints[number - 1].format(index)} (in an earlier op: a GPU reports this late)")
+
+
+class Gpu:
+    """The one GPU that this process uses."""
+
+    def __init__(self, index: int) -> None:
+        cupy.cuda.Device(index).use()
+        self._allocator = cupy.cuda.get_allocator()
+        cupy.cuda.set_allocator(self._allocate)
+        self.index, self.checks = index, RangeChecks()
+        self.backend = Backend(
+            "cuda",
+            cupy,
+            {function.__name__: function for function in _KERNELS},
+            upload=cupy.asarray,
+            download=self._download,
+            address=lambda array: array.data.ptr,
+            synchronize=self._synchronize,
+            index=index,
+            elementwise=layout.elementwise,
+        )
+
+    def _synchronize(self) -> None:
+        cupy.cuda.Device(self.index).synchronize()
+        self.checks.finish()
+
+    def _download(self, array: Array) -> np.ndarray:
+        self.checks.finish()
+        return array.get()
+
+    def _allocate(self, size: int) -> Any:
+        try:
+            return self._allocator(size)
+        except cupy.cuda.memory.OutOfMemoryError as error:
+            advice = "Use a smaller batch, and keep no graphs between steps: sum loss.item(), not loss"
+            raise OutOfMemoryError(f"CUDA out of memory on cuda:{self.index}. {error} {advice}") from None

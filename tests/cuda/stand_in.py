@@ -1,0 +1,300 @@
+"""A stand-in for CuPy, on NumPy's arithmetic but with CuPy's restrictions.
+
+It has only the functions and parameters listed here, which test_cuda_stand_in.py compares with the real CuPy's. Its
+arrays refuse to mix with NumPy's, computed results are in C order, indices wrap, fresh memory holds NaNs, and failed
+factorizations are silent. `traffic` counts the copies to and from the host.
+"""
+
+import collections
+import contextlib
+import functools
+import gc
+import inspect
+import operator
+from types import ModuleType, SimpleNamespace
+
+import numpy as np
+import scipy.linalg
+import scipy.special
+
+from tests.cuda.shim import RawModule
+
+UFUNCS = """abs absolute add arccos arccosh arcsin arcsinh arctan arctan2 arctanh bitwise_and bitwise_or bitwise_xor
+ceil cos cosh equal exp exp2 expm1 floor floor_divide fmod greater greater_equal invert isfinite isinf isnan
+left_shift less less_equal log log10 log1p log2 logaddexp logical_and logical_not logical_or logical_xor maximum minimum
+multiply negative not_equal power reciprocal remainder right_shift sin sinh sqrt square subtract tan tanh
+true_divide trunc""".split()  # noqa: SIM905
+SPECIAL = ["erf", "erfc", "erfinv", "ndtr"]
+# Each of these needs an array of the device as its first argument.
+FUNCTIONS = {
+    "all": "a", "argsort": "a, axis, kind", "ascontiguousarray": "a, dtype=None", "clip": "a, a_min, a_max",
+    "concatenate": "tup, axis", "round": "a, decimals", "take_along_axis": "a, indices, axis",
+    "where": "condition, x, y", "may_share_memory": "a, b", "linalg.cholesky": "a", "linalg.det": "a",
+    "linalg.eigh": "a", "linalg.inv": "a", "linalg.slogdet": "a", "linalg.svd": "a, full_matrices",
+}  # fmt: skip
+VIEWS = {
+    "broadcast_to": "array, shape", "flip": "a, axis", "moveaxis": "a, source, destination", "ix_": "*args",
+    "lib.stride_tricks.as_strided": "x, shape, strides", "zeros_like": "a, dtype=None, *, shape=None",
+}  # fmt: skip
+CONSTRUCTORS = {
+    "arange": "start, *, dtype=None", "full": "shape, fill_value, dtype", "ones": "shape, dtype",
+    "zeros": "shape, dtype",
+}  # fmt: skip
+METHODS = {
+    "all": "", "any": "", "argmax": "axis, *, keepdims", "argmin": "axis, *, keepdims", "cumsum": "axis",
+    "max": "axis, *, keepdims", "min": "axis, *, keepdims", "sum": "axis, dtype, *, keepdims=False",
+    "take": "indices, axis", "fill": "value",
+}  # fmt: skip
+VIEW_METHODS = {
+    "astype": "dtype", "copy": "order='C'", "diagonal": "offset, axis1, axis2", "reshape": "*shape", "squeeze": "axis",
+    "swapaxes": "axis1, axis2", "transpose": "*axes",
+}  # fmt: skip
+
+traffic = collections.Counter()
+
+
+class CUDARuntimeError(RuntimeError):
+    pass
+
+
+class OutOfMemoryError(MemoryError):
+    pass
+
+
+def allocate(size):
+    if size > 2**36:
+        raise OutOfMemoryError(f"Out of memory allocating {size:,} bytes.")
+
+
+settings = SimpleNamespace(linalg="ignore", devices=2, current=0, allocator=allocate)
+
+
+class ndarray:
+    __array_ufunc__ = __hash__ = None
+
+    def __init__(self, host):
+        self._host = host
+
+    def __array__(self, *args, **kwargs):
+        raise TypeError("a CuPy array does not become a NumPy array implicitly")
+
+    shape, dtype, ndim, size, strides, itemsize, nbytes = (
+        property(operator.attrgetter(f"_host.{name}"))
+        for name in ("shape", "dtype", "ndim", "size", "strides", "itemsize", "nbytes")
+    )
+    T = property(lambda self: ndarray(self._host.T))
+    data = property(lambda self: SimpleNamespace(ptr=self._host.ctypes.data))
+    flags = property(lambda self: SimpleNamespace(c_contiguous=self._host.flags.c_contiguous))
+
+    def get(self):
+        traffic["round trips"] += 1
+        return self._host.copy("C")
+
+    def __bool__(self):
+        return bool(self.get())
+
+    def __int__(self):
+        return int(self.get())
+
+    def __len__(self):
+        return len(self._host)
+
+    def __iter__(self):
+        return (self[place] for place in range(len(self)))
+
+    def _key(self, key):
+        key = list(to_host(key if isinstance(key, tuple) else (key,)))
+        for axis, part in enumerate(key):
+            if isinstance(part, np.ndarray):
+                assert part.dtype.kind in "iu", "a mask would need its count on the host"
+                key[axis] = part % max(self.shape[axis], 1)
+        return (*key, ...) if not any(part is ... for part in key) else tuple(key)
+
+    def __getitem__(self, key):
+        found = self._host[self._key(key)]
+        return ndarray(found if np.may_share_memory(found, self._host) else np.asarray(found, order="C"))
+
+    def __setitem__(self, key, value):
+        self._host[self._key(key)] = to_host(value)
+
+
+def to_host(value):
+    if isinstance(value, np.ndarray):
+        raise TypeError("CuPy does not take NumPy arrays")
+    if isinstance(value, (tuple, list)):
+        return type(value)(map(to_host, value))
+    return value._host if isinstance(value, ndarray) else value
+
+
+def to_device(value, order):
+    if isinstance(value, tuple):
+        return tuple(to_device(each, order) for each in value)
+    return ndarray(np.asarray(value, order=order)) if isinstance(value, (np.ndarray, np.generic)) else value
+
+
+def signature_of(parameters):
+    return inspect.signature(eval(f"lambda {parameters}: None"))
+
+
+def offer(function, parameters, order="C", on_array=True):
+    """`function`, held to `parameters`, on arrays of the device."""
+    signature = signature_of(parameters)
+
+    def offered(*args, **kwargs):
+        signature.bind(*args, **kwargs)
+        if on_array and not isinstance(args[0][0] if isinstance(args[0], (list, tuple)) else args[0], ndarray):
+            raise TypeError(f"{function.__name__} needs a CuPy array, got {type(args[0])}")
+        return to_device(function(*to_host(args), **{name: to_host(each) for name, each in kwargs.items()}), order)
+
+    return offered
+
+
+def ufunc(function):
+    def offered(*args, out=None):
+        assert not any(getattr(each, "dtype", None) == "bfloat16" for each in args), "few of CuPy's ufuncs take it"
+        if out is None:
+            return to_device(function(*to_host(args)), "C")
+        function(*to_host(args), out=to_host(out))
+        return out
+
+    return offered
+
+
+def add_at(a, indices, b):
+    if a.dtype.name not in ("int32", "int64", "float16", "float32", "float64"):
+        raise TypeError(f"cupy.add.at does not take {a.dtype}")
+    np.add.at(a._host, a._key(indices), to_host(b))
+
+
+def silent(function):
+    def factorize(a):
+        try:
+            return function(a)
+        except np.linalg.LinAlgError:
+            if settings.linalg == "raise":
+                raise
+            return np.zeros_like(a)
+
+    return factorize
+
+
+@contextlib.contextmanager
+def errstate(*, linalg):
+    former, settings.linalg = settings.linalg, linalg
+    try:
+        yield
+    finally:
+        settings.linalg = former
+
+
+def asarray(a, dtype=None, order=None):
+    if isinstance(a, ndarray):
+        host = np.asarray(a._host, dtype, order)
+        return a if host is a._host else ndarray(host)
+    traffic["uploads"] += 1
+    return ndarray(np.array(a, dtype, order="C"))
+
+
+def poisoned(host):
+    host[...] = np.nan if host.dtype.kind in "fV" else 113
+    return ndarray(host)
+
+
+def empty(shape, dtype):
+    settings.allocator(np.prod(shape) * np.dtype(dtype).itemsize)
+    return poisoned(np.empty(shape, dtype))
+
+
+def empty_like(prototype, dtype=None, *, shape=None):
+    return poisoned(np.empty_like(prototype._host, dtype, shape=shape))
+
+
+def result_type(*arrays_and_dtypes):
+    return np.result_type(*to_host(arrays_and_dtypes))
+
+
+class Device:
+    def __init__(self, device):
+        self.id = device
+
+    def use(self):
+        settings.current = self.id
+
+    def synchronize(self):
+        traffic["round trips"] += 1
+
+
+class MemoryPool:
+    def used_bytes(self):
+        return sum(each.nbytes for each in gc.get_objects() if type(each) is ndarray and each._host.base is None)
+
+    total_bytes = used_bytes
+
+    def free_all_blocks(self):
+        pass
+
+
+def device_count():
+    if not settings.devices:
+        raise CUDARuntimeError("cudaErrorNoDevice: no CUDA-capable device is detected")
+    return settings.devices
+
+
+def _give_methods():
+    for table, order in ((METHODS, "C"), (VIEW_METHODS, None)):
+        for name, parameters in table.items():
+            setattr(ndarray, name, offer(getattr(np.ndarray, name), f"self, {parameters}", order))
+    for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor", "rshift"):
+        forward = ufunc(getattr(operator, f"__{name}__"))
+        setattr(ndarray, f"__{name}__", forward)
+        setattr(ndarray, f"__r{name}__", lambda self, other, forward=forward: forward(other, self))
+    for name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "invert"):
+        setattr(ndarray, f"__{name}__", ufunc(getattr(operator, name)))
+    ndarray.__iadd__ = lambda self, other: ufunc(np.add)(self, other, out=self)
+
+
+def _offered():
+    """Everything, by its full name."""
+    names = {f"cupy.{name}": ufunc(getattr(np, name)) for name in UFUNCS}
+    names["cupy.add"].at = add_at
+    names |= {f"cupyx.scipy.special.{name}": ufunc(getattr(scipy.special, name)) for name in SPECIAL}
+    for table, *options in ((FUNCTIONS, "C"), (VIEWS, None), (CONSTRUCTORS, "C", False)):
+        for name, parameters in table.items():
+            function = operator.attrgetter(name)(np)
+            function = silent(function) if name in ("linalg.inv", "linalg.cholesky") else function
+            names[f"cupy.{name}"] = offer(function, parameters, *options)
+    own = ndarray, RawModule, asarray, empty, empty_like, result_type
+    return names | {f"cupy.{each.__name__}": each for each in own} | {
+        "cupy.uint32": np.uint32,
+        "cupy.cuda.Device": Device,
+        "cupy.get_default_memory_pool": MemoryPool,
+        "cupy.cuda.MemoryPool": MemoryPool,
+        "cupy.cuda.get_allocator": functools.partial(getattr, settings, "allocator"),
+        "cupy.cuda.set_allocator": functools.partial(setattr, settings, "allocator"),
+        "cupy.cuda.memory.OutOfMemoryError": OutOfMemoryError,
+        "cupy.cuda.runtime.CUDARuntimeError": CUDARuntimeError,
+        "cupy.cuda.runtime.getDeviceCount": device_count,
+        "cupy.cuda.runtime.getDeviceProperties": lambda device: {"name": b"Shim %d" % device, "major": 8, "minor": 0},
+        "cupyx.errstate": errstate,
+        "cupyx.scipy.linalg.solve_triangular": offer(scipy.linalg.solve_triangular, "a, b, *, lower, check_finite"),
+    }  # fmt: skip
+
+
+def _as_modules(names):
+    modules = {}
+
+    def place(name, value):
+        parent, _, last = name.rpartition(".")
+        if parent and parent not in modules:
+            place(parent, modules.setdefault(parent, ModuleType(parent)))
+        if parent:
+            setattr(modules[parent], last, value)
+
+    for name, value in names.items():
+        place(name, value)
+    return modules
+
+
+_give_methods()
+OFFERED = _offered()
+MODULES = _as_modules(OFFERED)  # for sys.modules
