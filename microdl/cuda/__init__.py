@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from microdl import _dtype, _random
 from microdl._device import DeviceLike
@@ -12,11 +12,14 @@ from microdl._kernels import cuda as _cuda
 from microdl._legacy import TypedConstructor
 from microdl.cuda import amp
 
+if TYPE_CHECKING:
+    from microdl._kernels.cuda.runtime import Gpu
+
 __all__ = [
-    "BoolTensor", "ByteTensor", "DoubleTensor", "FloatTensor", "HalfTensor", "IntTensor", "LongTensor",
+    "BoolTensor", "ByteTensor", "DoubleTensor", "Event", "FloatTensor", "HalfTensor", "IntTensor", "LongTensor",
     "OutOfMemoryError", "amp", "current_device", "device_count", "empty_cache", "get_device_capability",
-    "get_device_name", "is_available", "manual_seed", "manual_seed_all", "memory_allocated", "memory_reserved",
-    "set_device", "synchronize",
+    "get_device_name", "is_available", "is_bf16_supported", "manual_seed", "manual_seed_all", "max_memory_allocated",
+    "memory_allocated", "memory_reserved", "reset_peak_memory_stats", "set_device", "synchronize",
 ]  # fmt: skip
 
 BoolTensor, ByteTensor, IntTensor, LongTensor = (
@@ -46,6 +49,11 @@ def current_device() -> int:
         _cuda.find_cupy()  # raises if there is none, but leaves the choice open
         return 0
     return _cuda.in_use.index
+
+
+def is_bf16_supported() -> bool:
+    """Whether there is a GPU: bfloat16 is only stored, so any will do."""
+    return is_available()
 
 
 def _index_of(name: str, device: DeviceLike | None) -> int:
@@ -82,27 +90,57 @@ def synchronize(device: DeviceLike | None = None) -> None:
         _cuda.gpu(_index_of("synchronize", device)).backend.synchronize()
 
 
-def _pool(name: str, device: DeviceLike | None) -> Any:
-    """CuPy's memory pool, or None if this process has put nothing on that GPU."""
-    if _cuda.in_use is None or _index_of(name, device) != _cuda.in_use.index:
-        return None
-    return _cuda.in_use.backend.xp.get_default_memory_pool()
+def _in_use(name: str, device: DeviceLike | None) -> Gpu | None:
+    """That GPU, or None if this process has put nothing on it."""
+    gpu = _cuda.in_use
+    return gpu if gpu is not None and _index_of(name, device) == gpu.index else None
 
 
 def memory_allocated(device: DeviceLike | None = None) -> int:
     """The bytes of GPU memory that tensors are using."""
-    return 0 if (pool := _pool("memory_allocated", device)) is None else pool.used_bytes()
+    return gpu.pool.used_bytes() if (gpu := _in_use("memory_allocated", device)) else 0
+
+
+def max_memory_allocated(device: DeviceLike | None = None) -> int:
+    """The highest that `memory_allocated` has been."""
+    return gpu.peak_bytes if (gpu := _in_use("max_memory_allocated", device)) else 0
+
+
+def reset_peak_memory_stats(device: DeviceLike | None = None) -> None:
+    """Start `max_memory_allocated` afresh."""
+    if gpu := _in_use("reset_peak_memory_stats", device):
+        gpu.peak_bytes = gpu.pool.used_bytes()
 
 
 def memory_reserved(device: DeviceLike | None = None) -> int:
     """The bytes of GPU memory that tensors are using or that are kept for later ones."""
-    return 0 if (pool := _pool("memory_reserved", device)) is None else pool.total_bytes()
+    return gpu.pool.total_bytes() if (gpu := _in_use("memory_reserved", device)) else 0
 
 
 def empty_cache() -> None:
     """Give the GPU back the memory that no tensor is using."""
-    if (pool := _pool("empty_cache", None)) is not None:
-        pool.free_all_blocks()
+    if _cuda.in_use is not None:
+        _cuda.in_use.pool.free_all_blocks()
+
+
+class Event:
+    """A mark in the GPU's queue of work, to wait for or to time by."""
+
+    def __init__(self, enable_timing: bool = False) -> None:
+        self._api = _cuda.gpu().backend.xp.cuda
+        self._event = self._api.Event(disable_timing=not enable_timing)
+
+    def record(self) -> None:
+        """Put the mark after the work so far."""
+        self._event.record()
+
+    def synchronize(self) -> None:
+        """Wait until the GPU has reached the mark."""
+        self._event.synchronize()
+
+    def elapsed_time(self, end_event: Event) -> float:
+        """The milliseconds from this mark to another, once the GPU has reached both."""
+        return self._api.get_elapsed_time(self._event, end_event._event)
 
 
 def manual_seed(seed: int) -> None:

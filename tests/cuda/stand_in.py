@@ -8,9 +8,9 @@ factorizations are silent. `traffic` counts the copies to and from the host.
 import collections
 import contextlib
 import functools
-import gc
 import inspect
 import operator
+import time
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
@@ -61,12 +61,23 @@ class OutOfMemoryError(MemoryError):
     pass
 
 
-def allocate(size):
-    if size > 2**36:
-        raise OutOfMemoryError(f"Out of memory allocating {size:,} bytes.")
+class Allocation:
+    """Only the memory of `empty` is accounted for."""
+
+    used = 0
+
+    def __init__(self, size):
+        self.size = 0
+        if size > 2**36:
+            raise OutOfMemoryError(f"Out of memory allocating {size:,} bytes.")
+        self.size = size
+        Allocation.used += size
+
+    def __del__(self):
+        Allocation.used -= self.size
 
 
-settings = SimpleNamespace(linalg="ignore", devices=2, current=0, allocator=allocate)
+settings = SimpleNamespace(linalg="ignore", devices=2, current=0, allocator=Allocation)
 
 
 class ndarray:
@@ -95,6 +106,9 @@ class ndarray:
 
     def __int__(self):
         return int(self.get())
+
+    def __float__(self):
+        return float(self.get())
 
     def __len__(self):
         return len(self._host)
@@ -201,8 +215,10 @@ def poisoned(host):
 
 
 def empty(shape, dtype):
-    settings.allocator(np.prod(shape) * np.dtype(dtype).itemsize)
-    return poisoned(np.empty(shape, dtype))
+    memory = settings.allocator(int(np.prod(shape)) * np.dtype(dtype).itemsize)
+    array = poisoned(np.empty(shape, dtype))
+    array._memory = memory
+    return array
 
 
 def empty_like(prototype, dtype=None, *, shape=None):
@@ -226,12 +242,22 @@ class Device:
 
 class MemoryPool:
     def used_bytes(self):
-        return sum(each.nbytes for each in gc.get_objects() if type(each) is ndarray and each._host.base is None)
+        return Allocation.used
 
     total_bytes = used_bytes
 
     def free_all_blocks(self):
         pass
+
+
+class Event:
+    def __init__(self, *, disable_timing):
+        self._timed = not disable_timing
+
+    def record(self):
+        self._time = time.perf_counter() if self._timed else None
+
+    synchronize = Device.synchronize
 
 
 def device_count():
@@ -268,7 +294,8 @@ def _offered():
         "cupy.uint32": np.uint32,
         "cupy.cuda.Device": Device,
         "cupy.get_default_memory_pool": MemoryPool,
-        "cupy.cuda.MemoryPool": MemoryPool,
+        "cupy.cuda.Event": Event,
+        "cupy.cuda.get_elapsed_time": lambda start_event, end_event: 1e3 * (end_event._time - start_event._time),
         "cupy.cuda.get_allocator": functools.partial(getattr, settings, "allocator"),
         "cupy.cuda.set_allocator": functools.partial(setattr, settings, "allocator"),
         "cupy.cuda.memory.OutOfMemoryError": OutOfMemoryError,

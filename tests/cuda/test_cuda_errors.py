@@ -52,13 +52,26 @@ def test_cuda_process_uses_the_gpu_that_it_chooses_first(shim, monkeypatch):
 
 
 def test_cuda_memory_is_counted(device):
-    x = microdl.ones(2**18, device=device)
+    x = microdl.empty(2**22, device=device)
     with_it = microdl.cuda.memory_allocated()
     assert microdl.cuda.memory_reserved(device) >= with_it >= x.nbytes
     del x
     microdl.cuda.empty_cache()
-    assert microdl.cuda.memory_allocated() <= with_it - 2**20
+    assert microdl.cuda.max_memory_allocated() >= with_it >= microdl.cuda.memory_allocated() + 2**24
+    microdl.cuda.reset_peak_memory_stats()
+    assert microdl.cuda.max_memory_allocated() < with_it
     assert microdl.cuda.memory_allocated("cuda:7") == 0
+
+
+def test_cuda_describes_and_times_the_gpu(device):
+    start, end = (microdl.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    microdl.ones(9, device=device).exp()
+    end.record()
+    end.synchronize()
+    assert start.elapsed_time(end) > 0
+    assert microdl.cuda.get_device_capability() >= (5, 0)
+    assert microdl.cuda.is_bf16_supported()
 
 
 def test_cuda_memory_runs_out(device):

@@ -40,7 +40,7 @@ def test_cuda_stand_in_offers_only_what_cupy_has():
             assert isinstance(real, cupy.ufunc), name
     for name, parameters in (stand_in.METHODS | stand_in.VIEW_METHODS).items():
         assert_subset(name, stand_in.signature_of(f"self, {parameters}"), real_parameters(getattr(cupy.ndarray, name)))
-    for ours in (stand_in.ndarray, stand_in.Device, stand_in.MemoryPool):
+    for ours in (stand_in.ndarray, stand_in.Device, stand_in.Event, stand_in.MemoryPool):
         theirs = getattr(cupy.cuda, ours.__name__, cupy.ndarray)
         assert set(dir(ours)) - set(dir(theirs)) <= {
             "_key",

@@ -6,8 +6,8 @@ import pytest
 
 import microdl
 from microdl import nn, optim
-from microdl.utils.data import DataLoader, TensorDataset
 from tests.ops.test_table import assert_close, values
+from tests.training.runs import AtStep, rich_run
 
 OPTIMIZERS = {
     "sgd": functools.partial(optim.SGD, lr=0.05),
@@ -85,18 +85,20 @@ def test_cuda_training_step_leaves_the_host_alone(shim, optimizer):
     assert shim.traffic["round trips"] > 0
 
 
-def test_cuda_trainer_matches_the_cpu(device):
-    def fitted(device):
-        microdl.manual_seed(1)
-        model, loader = Network(), DataLoader(TensorDataset(*batch("cpu")), 3, pin_memory=True)
-        trainer = microdl.Trainer(
-            model, OPTIMIZERS["nesterov"](model.parameters()), nn.CrossEntropyLoss(), device=device
-        )
-        trainer.fit(loader, loader, epochs=2)
-        assert next(model.parameters()).device.type == device
-        return trainer.evaluate(loader)["loss"]
+def test_cuda_trainer_matches_the_cpu_and_resumes(device, tmp_path):
+    def interrupt():
+        raise InterruptedError
 
-    assert fitted(device) == pytest.approx(fitted("cpu"), rel=1e-4)
+    expected = rich_run(tmp_path / "cpu").model.state_dict()
+    with pytest.raises(InterruptedError):
+        rich_run(tmp_path / "cuda", [AtStep(5, interrupt)], device=device)
+    steps = []
+    found = rich_run(tmp_path / "cuda", [AtStep(None, lambda: steps.append(1))], device=device).model.state_dict()
+    assert 0 < len(steps) < 9
+    del expected["0.bias"], expected["1.running_mean"]  # batch norm leaves that bias only noise, which Adam amplifies
+    for name, value in expected.items():
+        assert found[name].is_cuda
+        assert_close(values(found[name]), values(value), 1e-4)
 
 
 @pytest.mark.parametrize(("source", "destination"), [("cuda", "cpu"), ("cpu", "cuda")])

@@ -57,7 +57,8 @@ class Gpu:
 
     def __init__(self, index: int) -> None:
         cupy.cuda.Device(index).use()
-        self._allocator = cupy.cuda.get_allocator()
+        self._allocator, self.pool = cupy.cuda.get_allocator(), cupy.get_default_memory_pool()
+        self.peak_bytes = 0
         cupy.cuda.set_allocator(self._allocate)
         self.index, self.checks = index, RangeChecks()
         self.backend = Backend(
@@ -82,7 +83,9 @@ class Gpu:
 
     def _allocate(self, size: int) -> Any:
         try:
-            return self._allocator(size)
+            memory = self._allocator(size)
         except cupy.cuda.memory.OutOfMemoryError as error:
             advice = "Use a smaller batch, and keep no graphs between steps: sum loss.item(), not loss"
             raise OutOfMemoryError(f"CUDA out of memory on cuda:{self.index}. {error} {advice}") from None
+        self.peak_bytes = max(self.peak_bytes, self.pool.used_bytes())
+        return memory
