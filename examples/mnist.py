@@ -30,7 +30,7 @@ def parse_arguments():
     if args.fashion and not (args.data or args.download):
         parser.error("--fashion needs --data or --download")
     if args.plots and not importlib.util.find_spec("matplotlib"):
-        parser.error("--plots needs matplotlib: pip install 'microdl[plot]'")
+        parser.error("--plots needs matplotlib: pip install matplotlib")
     return args
 
 
