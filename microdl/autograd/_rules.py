@@ -1,4 +1,4 @@
-"""What `Function` and `Op` both do with derivative rules that users write."""
+"""Helpers for the derivative rules that users write, in `Function` and `Op`."""
 
 from __future__ import annotations
 
@@ -6,11 +6,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from microdl._creation import zeros
-from microdl._engine import array_of, is_tensor, state, switched
+from microdl._engine import array_of, is_tensor, state, switched, wrap
 from microdl._engine.plan import Spec
 from microdl._engine.reverse import gradients
 from microdl._errors import ShapeError
 from microdl._tensor import Tensor
+
+
+def alias_of(tensor: Any) -> Tensor:
+    """The same memory, which reverse mode cannot pass through, though forward mode can."""
+    alias = wrap(array_of(tensor), tensor._backend, tensor._memory)
+    alias._tangents = tensor._tangents
+    return alias
 
 
 def spec_of(tensor: Tensor) -> Spec:

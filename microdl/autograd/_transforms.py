@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from microdl._creation import zeros_like
-from microdl._engine import array_of, forward, is_tensor, reverse, state, switched, wrap
+from microdl._engine import forward, is_tensor, reverse, state, switched
 from microdl._errors import DTypeError, ShapeError
 from microdl._ops.join import stack
 from microdl._tensor import Tensor
+from microdl.autograd._rules import alias_of
 
 Flat = Callable[..., Sequence[Tensor]]
 Jacobians = list[list[Tensor]]  # for each output and each input, of shape (*output.shape, *input.shape)
@@ -21,13 +22,6 @@ def _check_primals(primals: Sequence[Any]) -> None:
         raise DTypeError(f"only floating-point Tensors can be differentiated with respect to, got {found}")
 
 
-def _cut(tensor: Tensor) -> Tensor:
-    """An alias that reverse mode cannot pass through, though forward mode can."""
-    alias = wrap(array_of(tensor), tensor._backend, tensor._memory)
-    alias._tangents = tensor._tangents
-    return alias
-
-
 def _is_followed(tensor: Tensor) -> bool:
     """Whether an enclosing computation may yet differentiate this tensor in reverse."""
     return state.grad_enabled and any(is_tensor(step) and step._requires_grad for step in reverse.tape(tensor))
@@ -35,7 +29,7 @@ def _is_followed(tensor: Tensor) -> bool:
 
 def released(tensor: Tensor) -> Tensor:
     """A tensor computed inside a `Pullback`, without its history if no one else can use that."""
-    return tensor if not tensor.requires_grad or _is_followed(tensor) else _cut(tensor)
+    return tensor if not tensor.requires_grad or _is_followed(tensor) else alias_of(tensor)
 
 
 class Pullback:
@@ -47,7 +41,7 @@ class Pullback:
         with switched(grad_enabled=True):
             # Each primal gets a place of its own in the graph, so that uses by other names count as constants.
             self._anchors = [
-                each.clone() if tracked else _cut(each).requires_grad_()
+                each.clone() if tracked else alias_of(each).requires_grad_()
                 for each, tracked in zip(primals, followed, strict=True)
             ]
             self.outputs = function(*(each.clone() for each in self._anchors))

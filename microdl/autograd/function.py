@@ -8,13 +8,13 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from microdl._engine import Node, array_of, is_tensor, state, switched, wrap
+from microdl._engine import Node, is_tensor, state, switched
 from microdl._engine.graph import freed_error, modified_error
 from microdl._engine.plan import Spec
 from microdl._tensor import Tensor
 from microdl.autograd._anomaly import note_origin
 from microdl.autograd._reverse import as_tuple
-from microdl.autograd._rules import conformed, spec_of, transposed, zeros_for
+from microdl.autograd._rules import alias_of, conformed, spec_of, transposed, zeros_for
 
 __all__ = ["Function", "FunctionCtx", "once_differentiable"]
 
@@ -166,7 +166,7 @@ class _Call(Node):
             if is_tensor(each) and each.is_floating_point() and id(each) not in constant:
                 # A write to an output must not reach another tensor behind the graph's back.
                 with switched(grad_enabled=False, levels=()):
-                    outputs[place] = each.clone() if each._memory in taken else _alias(each)
+                    outputs[place] = each.clone() if each._memory in taken else alias_of(each)
                 outputs[place]._tangents = {} if state.levels else None
                 taken.add(each._memory)
                 places.append(place)
@@ -192,7 +192,7 @@ class _Call(Node):
                 outputs[place] = returned[place].copy_(outputs[place])
         # Holding an output would be a cycle, so keep an alias, and give it its history back when it is needed.
         self.saved = [
-            (_alias(each) if id(original) in own else each, own.get(id(original)), _version(each))
+            (alias_of(each) if id(original) in own else each, own.get(id(original)), _version(each))
             for original, each in zip(ctx._for_backward, saved, strict=True)
         ]
         ctx._for_backward, ctx._for_forward, ctx._dirty, ctx._constant = (), None, (), ()
@@ -223,7 +223,7 @@ class _Call(Node):
             if tensor is not None and _version(tensor) != version:
                 what = f"saved tensor {index} {tuple(tensor.shape)}"
                 raise modified_error(self.function.__name__, what, tensor._memory, version)
-        saved = tuple(each if at is None else self._adopt(_alias(each), at) for each, at, _ in self.saved)
+        saved = tuple(each if at is None else self._adopt(alias_of(each), at) for each, at, _ in self.saved)
         gradients = gradient if isinstance(gradient, _Gradients) else {0: gradient}
         return list(self._vjp(gradients, saved, self.sources).values())
 
@@ -260,12 +260,6 @@ class _Call(Node):
     def release(self) -> None:
         if self.saved:
             self.saved = None
-
-
-def _alias(tensor: Any) -> Tensor:
-    alias = wrap(array_of(tensor), tensor._backend, tensor._memory)
-    alias._tangents = tensor._tangents
-    return alias
 
 
 def _version(tensor: Tensor | None) -> int:

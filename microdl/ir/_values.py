@@ -97,5 +97,8 @@ def _check_axis(axis: AxisMap) -> None:
     for field in dataclasses.fields(axis):
         if type(getattr(axis, field.name)).__name__ not in str(field.type).split(" | "):
             raise ValueError(f"{type(axis).__name__} needs its {field.name} to be {field.type}, got {axis}")
-    if not max(axis.size, axis.length * getattr(axis, "kernel", 1), abs(getattr(axis, "step", 0))) <= MAX_TABLE:
+    if getattr(axis, "divisor", 1) == 0:  # its weights would be NaN, even outside the input
+        raise ValueError(f"{axis} needs a divisor other than 0")
+    taps = max(getattr(axis, "kernel", 1), getattr(axis, "step", 1))
+    if max(axis.size, axis.length * taps) > MAX_TABLE:
         raise ValueError(f"{axis} has more than {MAX_TABLE} entries")

@@ -56,6 +56,7 @@ BAD = {
     "positive stride": edited(["ops", 0, "options", "stride"], [0, 2]),
     "out must have shape": edited(["ops", 1, "out", "shape"], [1]),
     "more than 16777216 entries": edited(["ops", 2, "axes", 0, "kernel"], 2**31),
+    "divisor other than 0": edited(["ops", 2, "axes", 0, "divisor"], 0),
     "nothing before gives that": edited(["ops", 1, "input", "id"], 99),
     "given a second time": edited(["ops", 0, "out", "id"], 0),
     r"constants\[0\].* needs 16 bytes of data, got 3": edited(["constants", 0, "data"], "AAAA"),
@@ -78,3 +79,14 @@ def test_any_damaged_field_is_refused_or_harmless():
         else:
             with contextlib.suppress(RuntimeError, TypeError, ValueError, IndexError):
                 graph.run(md.ones(1, 1, 1, 2))
+
+
+def test_options_that_no_shape_rule_checks_cannot_mislead_a_native_kernel():
+    x, target = md.randn(64, 3), md.zeros(64, dtype=md.int64)
+    graph = ir.trace(lambda x, y: md.nn.functional.cross_entropy(md.nn.functional.dropout(x), y), x, target)
+    data = json.loads(graph.to_json())
+    data["ops"][0]["rank"] = 99
+    assert md.allclose(ir.Graph.from_json(json.dumps(data)).run(x, target), graph.run(x, target))
+    data["ops"][1]["target"] = [64]  # which the shape rule takes for the tensor's shape
+    with pytest.raises((TypeError, AttributeError)):
+        ir.Graph.from_json(json.dumps(data)).run(x, target)

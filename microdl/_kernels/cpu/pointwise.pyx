@@ -119,7 +119,7 @@ def formulas():
 
 def dropout(x, double p, seed, int rank, *, out=None):
     result = result_for((x,), out)
-    if result is None:
+    if result is None or rank > x.ndim:
         return NotImplemented
     cdef Walk walk = walk_over(result, (x, None))
     cdef Index step = 1

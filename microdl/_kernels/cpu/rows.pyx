@@ -155,7 +155,7 @@ cdef class CrossEntropy(RowJob):
 
 
 cdef CrossEntropy labelled(x, target, weight, ignored, smoothing):
-    if not is_floats(x) or not (weight is None or is_floats(weight)):
+    if not is_floats(x) or not cnp.PyArray_Check(target) or not (weight is None or is_floats(weight)):
         return None
     cdef CrossEntropy job = CrossEntropy(x, PIXELS, x.shape[1])
     return job if job.take_labels(target, weight, ignored, smoothing) else None  # the definition names a bad label
