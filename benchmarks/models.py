@@ -7,11 +7,12 @@ python benchmarks/models.py --publish          # everything, and rewrite the tab
 
 import argparse
 import importlib
-import io
 import os
 import subprocess
 import sys
+import tempfile
 import time
+import tomllib
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
@@ -98,9 +99,10 @@ class InferenceTrial(harness.Trial):
             model, image = (channels_last(torch, each, array.ndim) for each in (model, image))
         self.step = torch.inference_mode()(lambda: model(image).numpy())
         if exported:
-            torch.onnx.export(model, (image,), file := io.BytesIO(), input_names=["image"])
-            session = framework.InferenceSession(file.getvalue())
-            self.step = lambda: session.run(None, {"image": array})[0]
+            with tempfile.NamedTemporaryFile(suffix=".onnx") as file:
+                torch.onnx.export(model, image, file.name)
+                session = framework.InferenceSession(file.name)
+            self.step = lambda: session.run(None, {"input": array})[0]
 
     def results(self):
         return {"output": self.step()}
@@ -200,8 +202,6 @@ def installed_size(arguments):
 
     def installed(names):
         return megabytes(Path(file.locate()) for name in names for file in metadata.files(name))
-
-    import tomllib
 
     project = tomllib.loads((harness.HERE.parent / "pyproject.toml").read_text())["project"]
     package = Path(importlib.import_module("microdl").__file__).parent

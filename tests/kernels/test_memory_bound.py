@@ -39,7 +39,7 @@ def running(x):
 
 ACTIVATIONS = [
     F.relu, F.relu6, F.leaky_relu, F.hardtanh, F.hardsigmoid, F.hardswish, F.elu, F.sigmoid, F.tanh, F.silu, F.gelu,
-    lambda x: F.gelu(x, approximate="tanh"), microdl.square, microdl.neg,
+    lambda x: F.gelu(x, approximate="tanh"), F.softplus, lambda x: F.softplus(x, 2, 5), microdl.square, microdl.neg,
 ]  # fmt: skip
 # Each is a function of x and of further inputs, and those inputs' shapes given x's.
 CALLS = {
@@ -47,8 +47,10 @@ CALLS = {
     "in place": (lambda x: F.leaky_relu((F.relu6(x * 3, inplace=True) - 1).add_(x), 0.2, inplace=True), None),
     "numbers": (lambda x: (2 - x) * 0.3 + 1 / (x * x + 1), None),
     "broadcast": (lambda x, a, b, c: x * a + b - c, lambda s: [(*s[:2], 1, 1), (s[0], 1, *s[2:]), s[3:]]),
+    "gates": (lambda x, a, b, c: a * x * b * c, lambda s: [(*s[:2], 1, 1), (s[0], 1, *s[2:]), (s[1], 1, 1)]),
+    "where": (lambda x, y: x.where(y > 0, y).masked_fill(y[:, :1] > 1, 2).where(y[0, 0] < 2, 0), lambda s: [s]),
     "mixed layouts": (lambda x, y: x * y, lambda s: [s]),
-    "sums": (lambda x: x.sum() * 0.01 + x.mean((0, 2, 3), True) + x.mean((2, 3), True) + x.mean(0), None),
+    "sums": (lambda x: x.sum() * 0.01 + x.mean((0, 2, 3), True) + x.mean((2, 3), True) + x.mean(0) + x.mean(1, True), None),
     "cat": (lambda x, y: microdl.cat([microdl.cat([x, y], 1)] * 2, 3), lambda s: [(s[0], 3, *s[2:])]),
     "copies": (lambda x: x.clone().flatten(1) + x.contiguous().view(len(x), -1), None),
     "linear": (lambda x, w, b: F.linear(x, w, b), lambda s: [(11, s[3]), (11,)]),
@@ -96,7 +98,8 @@ def test_kernel_matches_its_definition(name, isa):
         for layout_of in (lambda: channels_last, *[lambda: LAYOUTS[rng.integers(len(LAYOUTS))]] * 3):
             runtime.set_num_threads(int(rng.integers(1, 4)))
             for found, exact in zip(outcome(function, arrays, np.float32, layout_of), expected, strict=True):
-                np.testing.assert_allclose(found, exact, rtol=1e-5, atol=1e-5 * np.abs(exact).max(), err_msg=str(shape))
+                scale = np.abs(exact).max() or 1
+                np.testing.assert_allclose(found, exact, rtol=1e-5, atol=1e-5 * scale, err_msg=str(shape))
 
 
 @pytest.mark.parametrize("name", ["batch_norm", "group_norm", "layer_norm", "sums", "cross_entropy"])

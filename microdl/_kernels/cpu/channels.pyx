@@ -15,7 +15,9 @@ from microdl._kernels.cpu.walk cimport (
     ITEM, PIXELS, ROWS, Index, by_name, dense, empty_floats, floats, is_floats, is_writable, orders_of, shape_of,
 )
 
+from microdl._kernels.cpu.pointwise import KERNELS as POINTWISE
 from microdl._kernels.cpu.product import matmul
+from microdl._kernels.cpu.rows import sum_rows
 
 cnp.import_array()
 
@@ -312,8 +314,8 @@ def track_statistics(
         variances[channel] = variances[channel] * (1 - momentum) + (<double*>variance.data)[channel] * unbiased
 
 
-def sum(x, tuple axes, bint keepdim):
-    """Takes the sums whose axes are neighbours in memory."""
+def sum(x, tuple axes, bint keepdim, factor=None):
+    """The sum of x, or of x times a `factor` of its shape, over axes that are neighbours in memory."""
     if not is_floats(x) or not orders_of(x):
         return NotImplemented
     cdef cnp.ndarray array = x
@@ -330,19 +332,41 @@ def sum(x, tuple axes, bint keepdim):
             channels *= array.shape[axis]
         else:
             samples *= array.shape[axis]
-    if pixels < 8 or (samples > 1 and pixels * channels < 2 * PERIOD):  # the sums would outweigh the data
+    cdef bint brief = samples > 1 and pixels * channels < 8 * PERIOD  # too little for a task
+    if pixels < 8 or (brief and channels > 1):
         return NotImplemented
 
+    shape = [1 if axis in axes else array.shape[axis] for axis in range(array.ndim)]
+    cdef cnp.ndarray result = empty_floats(shape, order), other = None if factor is None else dense(factor, order)
     cdef Passes passes = Passes.__new__(Passes)
     array = dense(array, order)
-    passes.prepare(array, samples, channels)
-    passes.run(passes.kernels.total, None)
-    shape = [1 if axis in axes else array.shape[axis] for axis in range(array.ndim)]
-    cdef cnp.ndarray result = empty_floats(shape, order)
-    for sample in range(samples):
-        for channel in range(channels):
-            (<float*>result.data)[sample * channels + channel] = passes.sums(sample, 0)[channel]
+    if brief:
+        sum_rows(array, other, result)
+    else:
+        passes.prepare(array, samples, channels)
+        passes.sweep.g = floats(other)
+        passes.run(passes.kernels.total if factor is None else passes.kernels.gradient_sums, None)
+        for sample in range(samples):
+            for channel in range(channels):
+                floats(result)[sample * channels + channel] = passes.sums(sample, factor is not None)[channel]
     return result if keepdim else result.squeeze(axes)
+
+
+def mul_backward(g, x, y, result, *, needs, overwrite):
+    """Where one factor is broadcast, as a channel's gate is, its gradient is summed without being stored."""
+    if needs != (0, 1) or not (is_floats(g) and is_floats(x) and is_floats(y)):
+        return NotImplemented
+    whole, small = (x, y) if x.size > y.size else (y, x)
+    if whole.shape != g.shape or small.size == g.size:
+        return NotImplemented
+    sizes = (1,) * (g.ndim - small.ndim) + small.shape
+    summed = sum(whole, tuple([axis for axis in range(g.ndim) if sizes[axis] == 1]), True, g)
+    if summed is NotImplemented:
+        return NotImplemented
+    spread = POINTWISE["mul"](g, small, out=g if overwrite and is_writable(g) else None)
+    if spread is NotImplemented:
+        return NotImplemented
+    return (spread, summed.reshape(small.shape))[::1 if whole is x else -1]
 
 
 def conv_bias_grad(g, geometry):
@@ -361,7 +385,7 @@ def linear_backward(g, x, weight, bias, result, *, needs, overwrite):
 
 KERNELS = by_name((
     batch_norm, batch_norm_backward, batch_norm_inference, batch_norm_inference_backward, group_norm,
-    group_norm_backward, track_statistics, sum, conv_bias_grad, linear_backward,
+    group_norm_backward, track_statistics, sum, mul_backward, conv_bias_grad, linear_backward,
 ))
 KERNELS |= {
     f"{name}_gated_backward": KERNELS[f"{name}_backward"]

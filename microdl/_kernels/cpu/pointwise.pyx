@@ -21,7 +21,7 @@ cdef extern from "simd/pointwise.h" nogil:
 
     struct PointwiseKernels:
         const Map* maps
-        TileFunction dropout, sgd, adam
+        TileFunction where, dropout, sgd, adam
 
     const PointwiseKernels* pointwise_kernels(int isa)
 
@@ -117,6 +117,27 @@ def formulas():
     return kernels
 
 
+def where(condition, x, y, *, out=None):
+    if getattr(condition, "itemsize", 0) != 1 or not (is_floats(x) or is_floats(y)):
+        return NotImplemented
+    result = result_for((x, y), out)
+    if result is None or not covers(result, condition):
+        return NotImplemented
+    cdef Walk walk = walk_over(result, (x, y, condition))
+    walk.arrays = 3  # the mask's bytes are read as they lie
+    walk.run(pointwise_kernels(isa()).where, 1)
+    return result
+
+
+cdef bint covers(cnp.ndarray array, cnp.ndarray other) noexcept:
+    """Whether `other` broadcasts to the shape of `array`."""
+    cdef int axis, skipped = array.ndim - other.ndim
+    for axis in range(other.ndim):
+        if skipped < 0 or other.shape[axis] not in (1, array.shape[skipped + axis]):
+            return False
+    return True
+
+
 def dropout(x, double p, seed, int rank, *, out=None):
     result = result_for((x,), out)
     if result is None or rank > x.ndim:
@@ -179,4 +200,4 @@ def adam_update(
     walk.run(pointwise_kernels(isa()).adam, 4)
 
 
-KERNELS = formulas() | by_name((dropout, dropout_backward, sgd_update, adam_update))
+KERNELS = formulas() | by_name((where, dropout, dropout_backward, sgd_update, adam_update))

@@ -3,6 +3,7 @@
 cimport cython
 cimport numpy as cnp
 from libc.stdint cimport int64_t
+from libc.string cimport memset
 
 from microdl._kernels.cpu.runtime cimport Job, ceil_div, isa, threads_for
 from microdl._kernels.cpu.walk cimport (
@@ -30,6 +31,7 @@ cdef extern from "simd/rows.h" nogil:
     ctypedef void (*RowsFunction)(const Rows*) noexcept nogil
 
     struct RowKernels:
+        RowsFunction total
         RowsFunction softmax, softmax_backward, log_softmax, log_softmax_backward, layer_norm, layer_norm_backward
 
     const RowKernels* row_kernels(int isa)
@@ -46,17 +48,21 @@ cdef class RowJob(Job):
     cdef Rows rows
     cdef RowsFunction function
     cdef cnp.ndarray x, g, out
-    cdef Index rows_in_task, tasks
+    cdef Index out_columns, rows_in_task, tasks
 
     def __init__(self, cnp.ndarray x, int order, Index columns, cnp.ndarray g=None, bint overwrite=False):
         self.x = dense(x, order)
         if g is not None:
             self.g = dense(g, order)
-            self.rows.g, overwrite = <float*>self.g.data, self.g is not g or (overwrite and is_writable(g))
+            overwrite = self.g is not g or (overwrite and is_writable(g))
         self.out = self.g if overwrite else empty_floats(shape_of(x), order)
-        self.rows.x, self.rows.out = <float*>self.x.data, <float*>self.out.data
-        self.rows.rows, self.rows.columns = cnp.PyArray_SIZE(x) // columns, columns
-        self.rows_in_task = max(TASK // (columns + 32), 1 if g is None else SUMMED_ROWS)
+        self.divide(columns)
+
+    cdef void divide(self, Index columns) noexcept:
+        self.rows.x, self.rows.g, self.rows.out = floats(self.x), floats(self.g), floats(self.out)
+        self.rows.rows, self.rows.columns = cnp.PyArray_SIZE(self.x) // columns, columns
+        self.out_columns = cnp.PyArray_SIZE(self.out) // self.rows.rows
+        self.rows_in_task = max(TASK // (columns + 32), 1 if self.g is None else SUMMED_ROWS)
         self.tasks = ceil_div(self.rows.rows, self.rows_in_task)
 
     cdef cnp.ndarray run(self, RowsFunction function):
@@ -67,7 +73,9 @@ cdef class RowJob(Job):
     cdef void task(self, Py_ssize_t index, char* scratch) noexcept nogil:
         cdef Rows rows = self.rows
         cdef Index first = index * self.rows_in_task, start = first * rows.columns
-        rows.x, rows.g, rows.out = rows.x + start, rows.g + start, rows.out + start
+        rows.x, rows.out = rows.x + start, rows.out + first * self.out_columns
+        if rows.g:
+            rows.g += start
         rows.mean, rows.variance = rows.mean + first, rows.variance + first
         rows.rows, rows.sums = min(self.rows_in_task, rows.rows - first), rows.sums + index * 2 * rows.columns
         self.function(&rows)
@@ -75,6 +83,14 @@ cdef class RowJob(Job):
 
     cdef void finish(self, Index first, const Rows* rows) noexcept nogil:
         """More work on a task's rows, while they are in the cache."""
+
+
+def sum_rows(cnp.ndarray x, cnp.ndarray factor, cnp.ndarray result):
+    """Sums each row of x, or of x times `factor`, into an element of `result`. All are dense float32 in one order."""
+    cdef RowJob job = RowJob.__new__(RowJob)
+    job.x, job.g, job.out = x, factor, result
+    job.divide(cnp.PyArray_SIZE(x) // cnp.PyArray_SIZE(result))
+    job.run(row_kernels(isa()).total)
 
 
 cdef along(RowsFunction function, x, int axis, g=None, bint overwrite=False):
@@ -132,20 +148,23 @@ cdef class CrossEntropy(RowJob):
 
     cdef void finish(self, Index first, const Rows* rows) noexcept nogil:
         cdef Index row, column, label, classes = rows.columns
-        cdef float own, scale, everywhere = self.smoothing / classes
+        cdef float own, scale, upstream, everywhere = self.smoothing / classes
         cdef double loss
         cdef float* values = rows.out
         for row in range(first, first + rows.rows):
             label = self.labels[row]
             own = 0 if label == self.ignored else (1 - self.smoothing) * self.weight_of(label)
-            if self.backward:
-                scale = own + everywhere * self.class_weight
-                for column in range(classes):
-                    values[column] = values[column] * scale - everywhere * self.weight_of(column)
-                    values[column] -= own if column == label else 0
-                    values[column] = 0 if label == self.ignored else values[column] * self.each[row]
-            elif label == self.ignored:
+            if label == self.ignored:
                 self.each[row] = 0
+                memset(values, 0, classes * sizeof(float))
+            elif self.backward:
+                upstream = self.each[row]
+                scale = (own + everywhere * self.class_weight) * upstream
+                for column in range(classes):
+                    values[column] *= scale
+                values[label] -= own * upstream
+                for column in range(classes if self.smoothing else 0):
+                    values[column] -= everywhere * self.weight_of(column) * upstream
             else:
                 loss = -own * values[label]
                 for column in range(classes if self.smoothing else 0):

@@ -40,8 +40,43 @@ INLINE void each_vector(Index count, Body body) {
     if (offset < count) body(offset, Part{int(count - offset)});
 }
 
+// Bytes or ints, one to a lane.
+template <class T>
+INLINE Ints load_integers(const T* memory, Whole) {
+#if defined(__AVX2__) && VECTOR_BYTES == 32  // GCC would widen lane by lane
+    if constexpr (sizeof(T) == 1) return Ints(_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)memory)));
+#endif
+    return __builtin_convertvector((load<T, WIDTH * sizeof(T)>(memory)), Ints);
+}
+
+template <class T>
+INLINE Ints load_integers(const T* memory, Part lanes) {
+    Ints values{};
+    for (int lane = 0; lane < lanes.count; lane++) values[lane] = memory[lane];
+    return values;
+}
+
+template <class T, class Lanes>
+INLINE void store_integers(T* memory, Ints values, Lanes lanes) {
+#if defined(__AVX2__) && VECTOR_BYTES == 32
+    if (sizeof(T) == 1 && lanes.count == WIDTH) {
+        const __m256i ints = __m256i(values);
+        const __m128i shorts = _mm_packus_epi32(_mm256_castsi256_si128(ints), _mm256_extracti128_si256(ints, 1));
+        return _mm_storel_epi64((__m128i*)memory, _mm_packus_epi16(shorts, shorts));
+    }
+#endif
+    for (int lane = 0; lane < lanes.count; lane++) memory[lane] = values[lane];
+}
+
 // A NaN stays a NaN.
-INLINE Floats clamp(Floats x, float low, float high) { return min(broadcast(high), max(broadcast(low), x)); }
+INLINE Floats clamp(Floats x, float low, float high) {
+#if defined(__AVX2__) && VECTOR_BYTES == 32  // GCC would compare and blend
+    return _mm256_min_ps(broadcast(high), _mm256_max_ps(broadcast(low), x));
+#else
+    return min(broadcast(high), max(broadcast(low), x));
+#endif
+}
+
 INLINE Floats abs(Floats x) { return Floats(Ints(x) & 0x7fffffff); }
 
 INLINE Floats sqrt(Floats x) {
@@ -84,6 +119,12 @@ INLINE Floats expm1(Floats x) {
 }
 
 INLINE Floats sigmoid(Floats x) { return 1 / (1 + exp(-x)); }
+
+// log(1 + t) is 2 atanh(t / (2 + t)), whose series is short for t <= 1.
+INLINE Floats softplus(Floats x) {
+    const Floats t = exp(-abs(x)), s = t / (2 + t);
+    return max(Floats{}, x) + s * polynomial(s * s, 2.f / 13, 2.f / 11, 2.f / 9, 2.f / 7, 2.f / 5, 2.f / 3, 2.f);
+}
 
 INLINE Floats tanh(Floats x) {
     const Floats drop = expm1(-2 * abs(x)), size = -drop / (drop + 2);

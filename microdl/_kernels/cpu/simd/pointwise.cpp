@@ -1,3 +1,6 @@
+#if !defined(__clang__)  // on x86, GCC interleaves the vectors of `map` only if asked
+#pragma GCC optimize("schedule-insns", "sched-pressure")
+#endif
 #include "pointwise.h"
 
 #include "floats.h"
@@ -5,31 +8,57 @@
 namespace ISA {
 namespace {
 
-// Calls body(get, put) for each vector of a tile, where get(operand) loads and put(operand, value) stores.
+// One row of a tile.
+struct Row {
+    const Tile& tile;
+    Index number;
+
+    INLINE float* start(int operand) const {
+        return reinterpret_cast<float*>(tile.data[operand] + number * tile.row_step[operand]);
+    }
+    template <class Lanes>
+    INLINE Floats get(int operand, Index column, Lanes lanes) const {
+        return tile.column_step[operand] ? lanes.get(start(operand) + column) : broadcast(*start(operand));
+    }
+
+    // Calls body(get, put) for each vector from `first` on, where get(operand) loads and put(operand, value) stores.
+    template <class Body>
+    INLINE void each(Index first, Body body) const {
+        each_vector(tile.columns - first, [&](Index offset, auto lanes) LAMBDA {
+            body([&](int operand) LAMBDA { return get(operand, first + offset, lanes); },
+                 [&](int operand, Floats value) LAMBDA { lanes.put(start(operand) + first + offset, value); });
+        });
+    }
+};
+
 template <class Body>
 INLINE void each_element(const Tile& tile, Body body) {
-    for (Index row = 0; row < tile.rows; row++) {
-        const auto start = [&](int operand) LAMBDA {
-            return reinterpret_cast<float*>(tile.data[operand] + row * tile.row_step[operand]);
-        };
-        each_vector(tile.columns, [&](Index column, auto lanes) LAMBDA {
-            const auto get = [&](int operand) LAMBDA {
-                return tile.column_step[operand] ? lanes.get(start(operand) + column) : broadcast(*start(operand));
-            };
-            body(get, [&](int operand, Floats value) LAMBDA { lanes.put(start(operand) + column, value); });
-        });
+    for (Index number = 0; number < tile.rows; number++) Row{tile, number}.each(0, body);
+}
+
+// result = formula(x, y). An exponential is one long chain of steps, so several vectors go side by side.
+template <class Formula>
+INLINE void map(const Tile tile, Formula formula) {
+    constexpr int ABREAST = 4;
+    for (Index number = 0; number < tile.rows; number++) {
+        const Row row{tile, number};
+        Index done = 0;
+        for (; done + ABREAST * WIDTH <= tile.columns; done += ABREAST * WIDTH) {
+            Floats x[ABREAST], y[ABREAST];
+            UNROLL for (int k = 0; k < ABREAST; k++) x[k] = row.get(1, done + k * WIDTH, Whole{});
+            UNROLL for (int k = 0; k < ABREAST; k++) y[k] = row.get(2, done + k * WIDTH, Whole{});
+            UNROLL for (int k = 0; k < ABREAST; k++) x[k] = formula(x[k], y[k]);
+            UNROLL for (int k = 0; k < ABREAST; k++) store(row.start(0) + done + k * WIDTH, x[k]);
+        }
+        row.each(done, [&](auto get, auto put) LAMBDA { put(0, formula(get(1), get(2))); });
     }
 }
 
-// A formula in up to two inputs and two options. Each copies its tile, so that no store can seem to change it.
-#define FORMULA(name, first, second, value)                                \
-    void name(const Tile* shared) {                                        \
-        const Tile tile = *shared;                                         \
-        [[maybe_unused]] const float a = tile.options[0], b = tile.options[1]; \
-        each_element(tile, [&](auto get, auto put) LAMBDA {                \
-            [[maybe_unused]] const Floats first = get(1), second = get(2); \
-            put(0, value);                                                 \
-        });                                                                \
+// A formula in up to two inputs and the options a and b.
+#define FORMULA(name, first, second, value)                                                         \
+    void name(const Tile* tile) {                                                                   \
+        [[maybe_unused]] const float a = tile->options[0], b = tile->options[1];                    \
+        map(*tile, [&](Floats first, [[maybe_unused]] Floats second) LAMBDA { return value; });     \
     }
 // A function of x, and its backward: g times the slope. There x is what the op saved, its input or its result.
 #define FUNCTION(name, value, gradient) \
@@ -56,6 +85,7 @@ FUNCTION(hardtanh, clamp(x, a, b), (x <= a) | (x >= b) ? ZERO : g)
 FUNCTION(hardsigmoid, clamp(x + 3, 0, 6) / 6, abs(x) < 3 ? g / 6 : ZERO)
 FUNCTION(hardswish, x * clamp(x + 3, 0, 6) / 6, x <= -3 ? ZERO : x < 3 ? g * (x / 3 + 0.5f) : g)
 FUNCTION(elu, x > 0 ? x : a * expm1(x), x > 0 ? g : g * a * exp(x))
+FUNCTION(softplus, x * a > b ? x : softplus(x * a) * (1 / a), x * a > b ? g : g * sigmoid(x * a))
 FUNCTION(sigmoid, sigmoid(x), g * x * (1 - x))
 FUNCTION(tanh, tanh(x), g * (1 - x * x))
 FUNCTION(silu, x / (1 + exp(-x)), g * gated_slope(x, sigmoid(x), 1 + ZERO))
@@ -66,8 +96,26 @@ FUNCTION(gelu_tanh, x * cubic_gate(x), g * gated_slope(x, cubic_gate(x), TWICE_S
 constexpr Map MAPS[] = {
     {"add", 2, 1, add}, {"sub", 2, 1, sub}, {"mul", 2, 1, mul}, {"div", 2, 1, div}, {"neg", 1, 1, neg},
     BOTH(square, 1), BOTH(relu, 1), BOTH(leaky_relu, 1), BOTH(hardtanh, 1), BOTH(hardsigmoid, 1), BOTH(hardswish, 1),
-    BOTH(elu, 3), BOTH(sigmoid, 3), BOTH(tanh, 3), BOTH(silu, 3), BOTH(gelu, 4), BOTH(gelu_tanh, 4), {},
+    BOTH(elu, 3), BOTH(sigmoid, 3), BOTH(tanh, 3), BOTH(silu, 3), BOTH(gelu, 4), BOTH(gelu_tanh, 4),
+    BOTH(softplus, 4), {},
 };
+
+// Operands: result, the values for true, those for false, and a mask of bytes that may have any step.
+void where(const Tile* shared) {
+    const Tile tile = *shared;
+    const Index step = tile.column_step[3];
+    for (Index number = 0; number < tile.rows; number++) {
+        const Row row{tile, number};
+        const auto* mask = reinterpret_cast<const unsigned char*>(row.start(3));
+        each_vector(tile.columns, [&](Index column, auto lanes) LAMBDA {
+            Ints flags{};
+            if (step == 1) flags = load_integers(mask + column, lanes);
+            else if (step == 0) flags += *mask;
+            else for (int lane = 0; lane < lanes.count; lane++) flags[lane] = mask[(column + lane) * step];
+            lanes.put(row.start(0) + column, flags != 0 ? row.get(1, column, lanes) : row.get(2, column, lanes));
+        });
+    }
+}
 
 // Operands: result, input, index. The hash is the one in _ops/dropout.py.
 void dropout(const Tile* shared) {
@@ -76,14 +124,10 @@ void dropout(const Tile* shared) {
     const int threshold = tile.options[0];
     const Floats scale = broadcast(tile.options[1]);
     const unsigned step = tile.column_step[2] * 0x9E3779B1u;
-    Tile line = tile;
-    line.rows = 1;
     for (Index row = 0; row < tile.rows; row++) {
-        for (int operand = 0; operand < 2; operand++)
-            line.data[operand] = tile.data[operand] + row * tile.row_step[operand];
         const unsigned first = reinterpret_cast<std::size_t>(tile.data[2]) + row * tile.row_step[2];
         Bits counter = first * 0x9E3779B1u + tile.keys[0] + Bits(lane_numbers()) * step;
-        each_element(line, [&](auto get, auto put) LAMBDA {
+        Row{tile, row}.each(0, [&](auto get, auto put) LAMBDA {
             Bits bits = (counter ^ (counter >> 16)) * 0x85EBCA6Bu + tile.keys[1];
             bits = (bits ^ (bits >> 13)) * 0xC2B2AE35u;
             put(0, get(1) * (Ints((bits ^ (bits >> 16)) >> 8) >= threshold ? scale : ZERO));
@@ -126,6 +170,6 @@ void adam(const Tile* shared) {
 
 }  // namespace
 
-const PointwiseKernels pointwise_kernels = {MAPS, dropout, sgd, adam};
+const PointwiseKernels pointwise_kernels = {MAPS, where, dropout, sgd, adam};
 
 }  // namespace ISA

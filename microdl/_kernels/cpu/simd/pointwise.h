@@ -24,6 +24,7 @@ struct Map {
 
 struct PointwiseKernels {
     const Map* maps;
+    TileFunction where;
     TileFunction dropout;  // operand 2 is no array: its "address" is the element's index
     TileFunction sgd, adam;
 };

@@ -54,6 +54,10 @@ void each_row(const Rows* shared) {
         Function(all, Row{all.x + start, all.g + start, all.out + start, all.columns}, number);
 }
 
+INLINE void total(const Rows& all, const Row& row, Index number) {
+    all.out[number] = all.g ? row.sum(FORMULA(get(row.x) * get(row.g))) : row.sum(FORMULA(get(row.x)));
+}
+
 INLINE void softmax(const Rows&, const Row& row, Index) {
     const float peak = row.peak(), scale = 1 / row.sum(FORMULA(exp(get(row.x) - peak)));
     row.write(FORMULA(exp(get(row.x) - peak) * scale));
@@ -113,8 +117,8 @@ INLINE void layer_norm_backward(const Rows& all, const Row& row, Index number) {
 }  // namespace
 
 const RowKernels row_kernels = {
-    each_row<softmax>,    each_row<softmax_backward>,    each_row<log_softmax>, each_row<log_softmax_backward>,
-    each_row<layer_norm>, each_row<layer_norm_backward>,
+    each_row<total>, each_row<softmax>, each_row<softmax_backward>, each_row<log_softmax>,
+    each_row<log_softmax_backward>, each_row<layer_norm>, each_row<layer_norm_backward>,
 };
 
 }  // namespace ISA

@@ -1,4 +1,4 @@
-// Functions of each whole row of a dense matrix: softmax and layer norm.
+// Functions of each whole row of a dense matrix: sums, softmax and layer norm.
 #pragma once
 #include "dispatch.h"
 
@@ -17,6 +17,7 @@ struct Rows {
 using RowsFunction = void (*)(const Rows*);
 
 struct RowKernels {
+    RowsFunction total;  // of x, or of x * g; out is (rows,)
     RowsFunction softmax, softmax_backward, log_softmax, log_softmax_backward, layer_norm, layer_norm_backward;
 };
 

@@ -19,33 +19,6 @@ struct WeightedSum {
 };
 
 template <class Tap>
-INLINE Ints load_taps(const Tap* taps, Whole) {
-#if defined(__AVX2__) && VECTOR_BYTES == 32  // GCC would widen lane by lane
-    if constexpr (sizeof(Tap) == 1) return Ints(_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)taps)));
-#endif
-    return __builtin_convertvector((load<Tap, WIDTH * sizeof(Tap)>(taps)), Ints);
-}
-
-template <class Tap>
-INLINE Ints load_taps(const Tap* taps, Part lanes) {
-    Ints values{};
-    for (int lane = 0; lane < lanes.count; lane++) values[lane] = taps[lane];
-    return values;
-}
-
-template <class Tap, class Lanes>
-INLINE void store_taps(Tap* taps, Ints values, Lanes lanes) {
-#if defined(__AVX2__) && VECTOR_BYTES == 32
-    if (sizeof(Tap) == 1 && lanes.count == WIDTH) {
-        const __m256i ints = __m256i(values);
-        const __m128i shorts = _mm_packus_epi32(_mm256_castsi256_si128(ints), _mm256_extracti128_si256(ints, 1));
-        return _mm_storel_epi64((__m128i*)taps, _mm_packus_epi16(shorts, shorts));
-    }
-#endif
-    for (int lane = 0; lane < lanes.count; lane++) taps[lane] = values[lane];
-}
-
-template <class Tap>
 struct Maximum {
     Floats best = broadcast(-INF);
     Ints winner{};
@@ -60,7 +33,7 @@ struct Maximum {
     template <class Lanes>
     INLINE void finish(const Line& line, Lanes lanes, Index at) const {
         lanes.put(line.result + at, best);
-        store_taps(static_cast<Tap*>(line.taps) + at, winner, lanes);
+        store_integers(static_cast<Tap*>(line.taps) + at, winner, lanes);
     }
 };
 
@@ -68,7 +41,7 @@ template <class Tap>
 struct Spread : WeightedSum {
     template <class Lanes>
     INLINE void take(const Line& line, Lanes lanes, Index at, float, int tap) {
-        const Ints won = load_taps(static_cast<const Tap*>(line.taps) + at, lanes) == tap;
+        const Ints won = load_integers(static_cast<const Tap*>(line.taps) + at, lanes) == tap;
         sum += Floats(won & Ints(lanes.get(line.source + at)));
     }
 };
