@@ -65,6 +65,8 @@ def dlpack(input: Tensor, **options: Any) -> Any:
     """A DLPack capsule over the same memory."""
     if input.requires_grad:
         raise BufferError("a tensor that requires grad cannot be exported; use tensor.detach()")
+    if state.observer is not None:
+        state.observer.read(input)
     return (values_of(input) if input._backend is META else array_of(input)).__dlpack__(**options)
 
 

@@ -122,7 +122,7 @@ def test_constants_are_copies_and_equal_examples_stay_apart():
 
 
 @pytest.mark.parametrize(
-    "function", [lambda x: x if x.sum() > 0 else -x, lambda x: x[x > 0], lambda x: x * x[0].item()]
+    "function", [lambda x: x if x.sum() > 0 else -x, lambda x: x[x > 0], lambda x: x * x[0].item(), md.from_dlpack]
 )
 def test_reading_a_value_that_depends_on_the_inputs_raises(function):
     with pytest.raises(RuntimeError, match="read while tracing"):
