@@ -36,14 +36,14 @@ def direct_choices(correlation: Correlation, lanes: int, for_weight: bool) -> It
     pairs = batch * math.prod(sum(phase.positions * phase.taps for phase in axis.phases) for axis in axes)
     gather = MOVE * sources * groups * inputs / lanes
 
-    def cost(vectors: int, slowdown: float) -> float:
+    def cost(vectors: float, slowdown: float) -> float:
         return vectors * (pairs * inputs * slowdown + MOVE * pixels + PACK * correlation.taps * inputs)
 
-    vectors = math.ceil(outputs / lanes)
+    vectors, fold = math.ceil(outputs / lanes), correlation.fold(lanes)
     yield Choice(gather + groups * cost(vectors, 1.2 if vectors == 1 else 1), "direct", correlation)
-    if groups > 1:
-        vectors = math.ceil(groups * outputs / lanes)
-        yield Choice(cost(vectors, 1.3) + 2 * MOVE * sources * inputs * vectors, "direct-lanewise", correlation)
+    if groups > 1 or fold > 1:
+        across = math.ceil(fold * groups * outputs / lanes) / fold
+        yield Choice(cost(across, 1.3) + 2 * MOVE * sources * inputs * across, "direct-lanewise", correlation)
     if outputs < lanes <= inputs and not for_weight:
         work = groups * outputs * (1.2 * pairs * (math.ceil(inputs / lanes) + 1) + 6 * pixels)
         yield Choice(gather + work, "direct-dot", correlation)

@@ -82,6 +82,12 @@ class Correlation(NamedTuple):
         """Whether every target position belongs to a phase."""
         return all(sum(phase.positions for phase in axis.phases) == axis.target_size for axis in self.axes)
 
+    def fold(self, lanes: int) -> int:
+        """How many adjacent pixels can share a pair of vectors. Only a depthwise filter on a few channels lets them."""
+        width = self.axes[2]
+        steps = self.inputs, self.outputs, width.source_stride, width.target_stride, width.shift_step
+        return max(2 * lanes // self.groups, 1) if max(steps) == 1 else 1
+
 
 def correlate(geometry: ConvGeometry, backward: bool) -> Correlation:
     """The convolution as seen from its input or, if `backward`, from its upstream gradient."""

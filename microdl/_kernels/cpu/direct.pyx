@@ -4,6 +4,7 @@ The same loops drive three micro-kernels:
 
 - "direct" spreads a vector over the target channels of one group.
 - "direct-lanewise" spreads it over several small groups. Lane k of the slab holds the inputs of target channel k.
+  Where even all the groups do not fill it, as in a blur, several pixels are folded into one.
 - "direct-dot" spreads it over the source channels, for when there are too few target channels to fill it.
 """
 
@@ -44,6 +45,7 @@ cdef struct Piece:  # one phase of one block
     Loop[4] pixels  # steps in the slab and the target
     Loop[4] terms  # (depth, height, width, channel) of the filters, with steps in the slab and the packed filters
     Index slab, target, filters  # where those loops start
+    Index columns
 
 
 cdef inline bint is_crowded(Index pitch) noexcept nogil:
@@ -72,11 +74,12 @@ def lay_out(axis, box):
 cdef class Direct(Plan):
     cdef Axis[4] axes
     cdef Index[4] slab_steps
-    cdef Index phases, pixels
+    cdef Index phases, pixels, fold
     cdef Index lane_bytes  # lanewise: the slab has this many bytes for each input of a group
     cdef bint lanewise, dot, in_place
     cdef int* picks  # lanewise: the source channel for each lane of a pixel in the slab
     cdef Packing packing
+    cdef Index bias_at  # in the packed filters
     cdef Index rows_at, runs_at, upstream_at  # in scratch, after the slab
     cdef list tables  # owns the arrays that the pointers above lead into
 
@@ -84,7 +87,10 @@ cdef class Direct(Plan):
         self.lanewise, self.dot, self.tables = name == "direct-lanewise", name == "direct-dot", []
         Plan.__init__(self, correlation, item, threads, for_weight, self.lanewise)
         cdef Index pitch = self.source_steps[3]
-        if self.lanewise:
+        self.fold = correlation.fold(self.kernels.lanes) if self.lanewise else 1
+        if self.fold > 1:
+            self.width = 2 * self.kernels.lanes
+        elif self.lanewise:
             lanes = np.arange(round_up(self.span, self.kernels.lanes)).clip(0, self.span - 1)
             firsts = lanes // self.outputs * self.inputs
             self.picks = <int*>self.keep(np.add.outer(range(self.inputs), firsts), np.intc)
@@ -100,8 +106,9 @@ cdef class Direct(Plan):
             self.packing = Packing(NULL, self.inputs * item, item, terms * item)
         else:
             self.packing = Packing(NULL, self.inputs * self.width * item, self.width * item, item)
-        self.filter_bytes = round_up(terms * self.width * item, 64)
-        self.rows_at = 0 if self.in_place else round_up(self.axes[0].cells * self.slab_steps[0], 64)
+        self.bias_at = terms * self.width * item
+        self.filter_bytes = round_up(self.bias_at + self.width * item, 64)
+        self.rows_at = 0 if self.in_place else round_up(self.axes[0].cells * self.slab_steps[0], 64) + 64
         self.runs_at = self.rows_at + round_up((terms if for_weight else self.pixels) * sizeof(Offsets), 64)
         self.upstream_at = self.runs_at + round_up((self.pixels if for_weight else self.taps) * sizeof(Offsets), 64)
         self.scratch_bytes = self.upstream_at + for_weight * self.pixels * self.width * item
@@ -114,7 +121,7 @@ cdef class Direct(Plan):
     cdef list choose_box(self, axes, Index pitch):
         """The positions of a block along each axis."""
         sizes = [axis.positions for axis in axes]
-        cdef Index i, cells, pixels = sizes[0] * sizes[1] * sizes[2] * sizes[3], wanted = MOST_PIXELS
+        cdef Index i, cells, pixels = sizes[0] * sizes[1] * sizes[2] * sizes[3], wanted = MOST_PIXELS * self.fold
         if pixels <= 2 * MOST_PIXELS and self.panels >= 4 * self.threads:
             return sizes  # the threads can share out the panels, whose filters then never leave the cache
         if self.for_weight and pitch > 64 and not self.lanewise:
@@ -138,7 +145,8 @@ cdef class Direct(Plan):
     cdef int lay_out_slab(self, axes, list box, Index pitch) except -1:
         cdef Axis* own
         cdef int i
-        self.blocks = self.lead = self.phases = self.pixels = 1
+        self.blocks = self.lead = self.pixels = 1
+        self.phases = min(self.fold, 2)  # the pixels left over from folding make a piece of their own
         for i in reversed(range(4)):
             axis, own = axes[i], &self.axes[i]
             shifts, own.position_step, own.place_step, places = lay_out(axis, box[i])
@@ -223,12 +231,25 @@ cdef class Direct(Plan):
             piece.filters += phase.tap * tap_bytes
             if i > 0:
                 piece.terms[i - 1] = Loop(phase.taps, axis.place_step * self.slab_steps[i], axis.tap_step * tap_bytes)
-        return True
+        piece.columns = panel.count
+        return self.fold == 1 or self.fold_piece(piece, index == 1)
+
+    cdef bint fold_piece(self, Piece* piece, bint left_over) noexcept nogil:
+        cdef Index folds = piece.pixels[3].count // self.fold, step = self.fold * self.target_steps[3]
+        piece.columns *= piece.pixels[3].count % self.fold if left_over else self.fold
+        piece.pixels[3] = Loop(1 if left_over else folds, step, step)
+        piece.slab += left_over * folds * step
+        piece.target += left_over * folds * step
+        return piece.columns > 0 and piece.pixels[3].count > 0
 
     cdef void pack(self, const Operands* operands, Panel panel, char* filters, char* scratch) noexcept nogil:
         cdef Packing packed = self.packing
-        packed.data = filters
-        self.move_filters(operands.weight, panel, 0, self.inputs, packed, PACK)
+        cdef Index i, size = panel.count * self.item
+        for i in range(self.fold):
+            packed.data = filters + i * size
+            self.move_filters(operands.weight, panel, 0, self.inputs, packed, PACK)
+            if operands.bias:
+                memcpy(packed.data + self.bias_at, operands.bias + panel.first * self.item, size)
 
     cdef bint multiply(
         self, const Operands* operands, Index block, Panel panel, char* filters, char* scratch
@@ -241,12 +262,12 @@ cdef class Direct(Plan):
         cdef Ahead[2] ahead
         self.look_ahead(&p, ahead, operands, block, panel, self.pixels * self.phases)
         self.locate(block, corner)
-        p.columns, p.accumulate = panel.count, False
-        p.bias = operands.bias + panel.first * self.item if operands.bias else NULL
+        p.accumulate = False
+        p.bias = filters + self.bias_at if operands.bias else NULL
         for phase in range(self.phases):
             if self.find_piece(&piece, corner, phase, panel):
                 p.a = (operands.source if self.in_place else scratch) + piece.slab
-                p.b, p.c = filters + piece.filters, operands.target + piece.target
+                p.b, p.c, p.columns = filters + piece.filters, operands.target + piece.target, piece.columns
                 p.rows = <Offsets*>(scratch + self.rows_at)
                 p.row_count = tabulate(piece.pixels, <Offsets*>p.rows)
                 set_runs(&p, piece.terms, <Offsets*>(scratch + self.runs_at))
@@ -266,21 +287,21 @@ cdef class Direct(Plan):
         self.locate(block, corner)
         if first:
             memset(sums, 0, self.filter_bytes)
-        p.columns, p.accumulate = round_up(panel.count, self.kernels.lanes), True
+        p.accumulate = True
         p.bias = NULL
         for phase in range(self.phases):
             if self.find_piece(&piece, corner, phase, panel):
                 p.a = (operands.source if self.in_place else scratch) + piece.slab
-                p.b, p.c = operands.target + piece.target, sums + piece.filters
-                if p.columns > panel.count or is_crowded(piece.pixels[3].other) and self.taps * self.inputs > 32:
-                    self.copy_upstream(piece.pixels, <char*>p.b, panel, scratch)
+                p.b, p.c, p.columns = operands.target + piece.target, sums + piece.filters, piece.columns
+                if p.columns % self.kernels.lanes or is_crowded(piece.pixels[3].other) and self.taps * self.inputs > 32:
+                    self.copy_upstream(piece.pixels, <char*>p.b, p.columns, scratch)
                     p.b = scratch + self.upstream_at
                 p.rows = <Offsets*>(scratch + self.rows_at)
                 p.row_count = tabulate(piece.terms, <Offsets*>p.rows)
                 set_runs(&p, piece.pixels, <Offsets*>(scratch + self.runs_at))
                 self.run(&p)
 
-    cdef void copy_upstream(self, Loop* pixels, char* target, Panel panel, char* scratch) noexcept nogil:
+    cdef void copy_upstream(self, Loop* pixels, char* target, Index columns, char* scratch) noexcept nogil:
         """Packs a panel of the target's pixels into scratch, and points their loops at the copy."""
         cdef Offsets* starts = <Offsets*>(scratch + self.runs_at)
         cdef Matrix plain = Matrix(NULL, pixels[3].other, self.item)
@@ -289,7 +310,7 @@ cdef class Direct(Plan):
         pixels[3].count = 1
         for i in range(tabulate(pixels, starts)):
             plain.data = target + starts[i].other
-            self.kernels.copy(&plain, &packed, length, panel.count, False)
+            self.kernels.copy(&plain, &packed, length, columns, False)
             packed.data += length * step
         pixels[3].count = length
         for i in reversed(range(4)):
@@ -306,6 +327,8 @@ cdef class Direct(Plan):
 
     cdef bint unpack(self, const Operands* operands, Panel panel, char* sums, bint add, char* scratch) noexcept nogil:
         cdef Packing packed = self.packing
-        packed.data = sums
-        self.move_filters(operands.weight, panel, 0, self.inputs, packed, UNPACK_AND_ADD if add else UNPACK)
+        cdef Index i
+        for i in range(self.fold):
+            packed.data = sums + i * panel.count * self.item
+            self.move_filters(operands.weight, panel, 0, self.inputs, packed, UNPACK_AND_ADD if add or i else UNPACK)
         return True

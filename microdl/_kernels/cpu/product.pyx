@@ -20,6 +20,7 @@ cdef enum:
     DEPTH = 256  # DEPTH x one panel of b stays in the first
     COLUMNS = 64  # of b, packed at a time
     DOT_DEPTH = 2048
+    STREAMS = 8  # long rows of b that the processor can prefetch at once
     # Packed rows are an odd number of cache lines apart, so that they fall into different cache sets.
     A_PITCH = (DEPTH + 16) * ITEM
     B_PITCH = (COLUMNS + 16) * ITEM
@@ -112,7 +113,7 @@ cdef class Matmul(Job):
         p.rows, p.row_count, p.runs, p.run_count, p.ahead_count = row_offsets, rows, &whole, 1, 0
 
         while term < self.depth:
-            p.run_length = min(self.depth - term, DOT_DEPTH if dot else DEPTH if pack_b or rows > 8 else 32)
+            p.run_length = min(self.depth - term, DOT_DEPTH if dot else DEPTH if pack_b or b.row_step <= B_PITCH else STREAMS)
             left = corner(a, 0, term)
             if pack_a:
                 kernels.copy(&left, &packed_a, rows, p.run_length, False)

@@ -14,6 +14,8 @@ from microdl._kernels.cpu.plan cimport (
 from microdl._kernels.cpu.product cimport Ahead, Index, Offsets, Product
 from microdl._kernels.cpu.runtime cimport ceil_div, isa, round_up
 
+import itertools
+
 import numpy as np
 
 cnp.import_array()
@@ -57,8 +59,7 @@ cdef struct Part:
 cdef struct Axis:  # an axis of correlation.py with its phase and its tiling
     Index source_size, source_stride, target_stride, origin, positions
     Index outputs, taps, points, grid_step, tiles_per_grid, tiles, tap_step
-    Index part_count, full_parts
-    Part* parts
+    Index parts, full_parts
 
 
 cdef struct Window:  # along one axis: `size` values to a tile, `step` bytes apart, of which [first, last) exist
@@ -99,22 +100,23 @@ cdef class Winograd(Plan):
     cdef Index points, parts, tiles, block_tiles, strip_tiles, strip_channels
     cdef Index part_step, tile_step, source_plane, target_plane, filter_plane, row_bytes
     cdef Index target_at, strip_at, taps_at, rows_at, runs_at
-    cdef list tables
+    cdef const Part* part_table  # (parts, 3): a part of the filter is one of each axis
+    cdef cnp.ndarray owner  # of that table
 
     def __init__(self, correlation, tilings, int threads, bint for_weight):
         Plan.__init__(self, correlation, ITEM, threads, for_weight)
-        self.transforms, self.tables = transforms(isa()), [np.array(tiling.parts, np.intp) for tiling in tilings]
-        self.points, self.parts, self.tiles = 1, 1, self.batch
+        self.owner = np.array(list(itertools.product(*[tiling.parts for tiling in tilings])), np.intp)
+        self.transforms, self.part_table = transforms(isa()), <Part*>self.owner.data
+        self.points, self.parts, self.tiles = 1, len(self.owner), self.batch
         cdef int i
         for i in range(3):
             axis, tiling = correlation.axes[i], tilings[i]
             self.axes[i] = Axis(
                 axis.source_size, axis.source_stride, axis.target_stride, axis.phases[0].origin, axis.positions,
                 tiling.outputs, tiling.taps, tiling.points, tiling.grid_step, tiling.tiles_per_grid, tiling.tiles,
-                tiling.tap_step, len(tiling.parts), tiling.full_parts, <Part*>cnp.PyArray_DATA(self.tables[i]),
+                tiling.tap_step, len(tiling.parts), tiling.full_parts,
             )
             self.points *= tiling.points
-            self.parts *= len(tiling.parts)
             self.tiles *= tiling.tiles
 
         self.row_bytes = self.width * ITEM
@@ -244,14 +246,6 @@ cdef class Winograd(Plan):
         cursor.image = rest
         return cursor.length > 0
 
-    cdef inline const Part* part(self, Index index, int axis) noexcept nogil:
-        cdef int i
-        if self.parts == 1:
-            return self.axes[axis].parts
-        for i in range(axis + 1, 3):
-            index //= self.axes[i].part_count
-        return &self.axes[axis].parts[index % self.axes[axis].part_count]
-
     cdef Strip source_strip(self, char* source, const Cursor* cursor, Index part, char* scratch) noexcept nogil:
         cdef Strip strip
         cdef const Axis* axis
@@ -259,7 +253,7 @@ cdef class Winograd(Plan):
         strip.values, strip.bias = source + cursor.image * self.source_steps[0], <float*>NULL
         for i in range(3):
             axis, step = &self.axes[i], self.source_steps[i + 1]
-            start = cursor.position[i] * axis.source_stride + self.part(part, i).shift
+            start = cursor.position[i] * axis.source_stride + self.part_table[3 * part + i].shift
             spacing = axis.grid_step * axis.source_stride
             count = axis.points + ((cursor.length - 1) * axis.outputs if i == 2 else 0)
             strip.values += start * step
@@ -294,12 +288,13 @@ cdef class Winograd(Plan):
     cdef Strip filter_strip(self, Packing packed, Index part, Index first, Index count, char* filters) noexcept nogil:
         """A part of some channels' filters is a single tile, with (channel, column) for its channels."""
         cdef Strip strip
+        cdef Part own
         cdef Index i, step
         strip.values, strip.bias = packed.data, <float*>NULL
         for i in range(3):
-            step = self.tap_steps[i + 1] * packed.tap
-            strip.values += self.part(part, i).tap * step
-            strip.windows[i] = Window(self.axes[i].taps, self.axes[i].tap_step * step, 0, self.part(part, i).taps)
+            step, own = self.tap_steps[i + 1] * packed.tap, self.part_table[3 * part + i]
+            strip.values += own.tap * step
+            strip.windows[i] = Window(self.axes[i].taps, self.axes[i].tap_step * step, 0, own.taps)
         strip.tiles, strip.channels = 1, count * self.width
         strip.points = filters + (part * self.inputs + first) * self.row_bytes
         strip.point_step, strip.tile_step = self.filter_plane, 0
@@ -391,7 +386,7 @@ cdef class Winograd(Plan):
         for point in range(self.points):
             stale = False
             for i in range(3):
-                count = self.axes[i].full_parts if index[i] == self.axes[i].points - 1 else self.axes[i].part_count
+                count = self.axes[i].full_parts if index[i] == self.axes[i].points - 1 else self.axes[i].parts
                 stale, listed[i] = stale or count != listed[i], count
             if stale:
                 terms[3] = Loop(self.inputs, ITEM, self.row_bytes)
@@ -399,7 +394,7 @@ cdef class Winograd(Plan):
                 a, other = self.part_step, self.inputs * self.row_bytes
                 for i in reversed(range(3)):
                     terms[i], over_tiles[i] = Loop(listed[i], a, other), Loop(1, 0, 0)
-                    a, other = a * self.axes[i].part_count, other * self.axes[i].part_count
+                    a, other = a * self.axes[i].parts, other * self.axes[i].parts
                 p.row_count = tabulate(&terms[0] if for_weight else &over_tiles[0], <Offsets*>p.rows)
                 set_runs(&p, &over_tiles[0] if for_weight else &terms[0], <Offsets*>(scratch + self.runs_at))
             p.a = scratch + point * self.source_plane + panel.first // self.outputs * self.inputs * ITEM

@@ -161,9 +161,12 @@ void copy_rows(const Matrix source, const Matrix target, Index rows, Index colum
                 put<Accumulate>(at<T>(to(i, 0)) + j, load(at<T>(from(i, 0)) + j));
     } else if (target.column_step == SIZE && source.row_step == SIZE) {
         done_rows = rows / 4 * 4, done_columns = columns / 4 * 4;
-        for (Index i = 0; i < done_rows; i += 4)
-            for (Index j = 0; j < done_columns; j += 4)
-                transpose_block<T, Accumulate>(from(i, j), source.column_step, to(i, j), target.row_step);
+        // In squares of 16, each of which uses up the cache lines that it touches.
+        for (Index left = 0; left < done_columns; left += 16)
+            for (Index top = 0; top < done_rows; top += 16)
+                for (Index j = left; j < min(left + 16, done_columns); j += 4)
+                    for (Index i = top; i < min(top + 16, done_rows); i += 4)
+                        transpose_block<T, Accumulate>(from(i, j), source.column_step, to(i, j), target.row_step);
     }
     for (Index j = done_columns; j < columns; j++)
         for (Index i = 0; i < done_rows; i++) put<Accumulate>(at<T>(to(i, j)), *at<T>(from(i, j)));
