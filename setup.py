@@ -6,6 +6,7 @@ for each instruction set and linked in. CONTRIBUTING.md and docs/kernels.md say 
 
 import os
 import platform
+import shlex
 import sys
 import tempfile
 from pathlib import Path
@@ -18,7 +19,8 @@ from setuptools.errors import CompileError, LinkError
 
 KERNELS = Path("microdl/_kernels/cpu")
 HEADERS = sorted(KERNELS.glob("simd/*.h"))
-FLAGS = ["-std=c++17", "-O2", "-g0", "-fvisibility=hidden"]
+USER_FLAGS = shlex.split(os.environ.get("CXXFLAGS", ""))  # repeated after ours, so that they win
+FLAGS = ["-std=c++17", "-O2", "-g0", "-fvisibility=hidden", *USER_FLAGS]
 SIMD_FLAGS = ["-O3", "-fno-wrapv", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing", "-Wno-psabi"]
 DIRECTIVES = {
     "language_level": 3,
@@ -69,7 +71,7 @@ class BuildKernels(build_ext):
         super().build_extension(extension)
 
     def compile_simd(self, source, isa):
-        flags = [*FLAGS, *SIMD_FLAGS, f"-DISA={isa}", *INSTRUCTION_SETS[isa]]
+        flags = [*FLAGS, *SIMD_FLAGS, *USER_FLAGS, f"-DISA={isa}", *INSTRUCTION_SETS[isa]]
         folder = os.path.join(self.build_temp, isa)
         (target,) = self.compiler.object_filenames([str(source)], output_dir=folder)
         edited = max(map(os.path.getmtime, [source, *HEADERS, "setup.py"]))

@@ -13,7 +13,7 @@ cimport numpy as cnp
 from libc.string cimport memcpy, memset
 
 from microdl._kernels.cpu.plan cimport (
-    PACK, UNPACK, UNPACK_AND_ADD, Loop, Operands, Packing, Panel, Plan, set_runs, spread, tabulate
+    PACK, UNPACK, UNPACK_AND_ADD, Loop, Operands, Packing, Panel, Plan, set_rows, set_runs, spread, tabulate
 )
 from microdl._kernels.cpu.product cimport Ahead, Index, Matrix, Offsets, Product
 from microdl._kernels.cpu.runtime cimport ceil_div, round_up
@@ -268,8 +268,7 @@ cdef class Direct(Plan):
             if self.find_piece(&piece, corner, phase, panel):
                 p.a = (operands.source if self.in_place else scratch) + piece.slab
                 p.b, p.c, p.columns = filters + piece.filters, operands.target + piece.target, piece.columns
-                p.rows = <Offsets*>(scratch + self.rows_at)
-                p.row_count = tabulate(piece.pixels, <Offsets*>p.rows)
+                set_rows(&p, piece.pixels, <Offsets*>(scratch + self.rows_at))
                 set_runs(&p, piece.terms, <Offsets*>(scratch + self.runs_at))
                 self.run(&p)
         return True
@@ -296,8 +295,7 @@ cdef class Direct(Plan):
                 if p.columns % self.kernels.lanes or is_crowded(piece.pixels[3].other) and self.taps * self.inputs > 32:
                     self.copy_upstream(piece.pixels, <char*>p.b, p.columns, scratch)
                     p.b = scratch + self.upstream_at
-                p.rows = <Offsets*>(scratch + self.rows_at)
-                p.row_count = tabulate(piece.terms, <Offsets*>p.rows)
+                set_rows(&p, piece.terms, <Offsets*>(scratch + self.rows_at))
                 set_runs(&p, piece.pixels, <Offsets*>(scratch + self.runs_at))
                 self.run(&p)
 

@@ -23,6 +23,7 @@ cdef struct Packing:  # where packed filters are, and their steps in bytes
 
 cdef Index tabulate(const Loop* loops, Offsets* table) noexcept nogil
 cdef Ahead stretch(const char* data, Index size, Index index, Index count, Index rows) noexcept nogil
+cdef void set_rows(Product* product, const Loop* loops, Offsets* table) noexcept nogil
 cdef void set_runs(Product* product, Loop* loops, Offsets* table) noexcept nogil
 
 

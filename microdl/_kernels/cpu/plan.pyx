@@ -30,6 +30,11 @@ cdef Index tabulate(const Loop* loops, Offsets* table) noexcept nogil:
     return size
 
 
+cdef void set_rows(Product* product, const Loop* loops, Offsets* table) noexcept nogil:
+    """Gives a product a row for each step of four nested loops."""
+    product.rows, product.row_count = table, tabulate(loops, table)
+
+
 cdef void set_runs(Product* product, Loop* loops, Offsets* table) noexcept nogil:
     """Makes a product sum over four nested loops, in runs as long as their steps allow. Spoils `loops`."""
     cdef Loop run = loops[3]

@@ -108,12 +108,13 @@ cdef class Matmul(Job):
         cdef bint dot = a.column_step == ITEM == b.row_step and self.depth >= 32 and (rows <= 8 or columns <= 4)
         cdef bint pack_a = not dot and a.column_step != ITEM and columns > 2 * kernels.panel and self.depth > 32
         cdef bint pack_b = b.column_step != ITEM or (rows > 8 and b.row_step > B_PITCH)
+        cdef Index depth = DOT_DEPTH if dot else DEPTH if pack_b or b.row_step <= B_PITCH else STREAMS
         for row in range(rows):
             row_offsets[row] = Offsets(row * (A_PITCH if pack_a else a.row_step), row * c.row_step)
         p.rows, p.row_count, p.runs, p.run_count, p.ahead_count = row_offsets, rows, &whole, 1, 0
 
         while term < self.depth:
-            p.run_length = min(self.depth - term, DOT_DEPTH if dot else DEPTH if pack_b or b.row_step <= B_PITCH else STREAMS)
+            p.run_length = min(self.depth - term, depth)
             left = corner(a, 0, term)
             if pack_a:
                 kernels.copy(&left, &packed_a, rows, p.run_length, False)

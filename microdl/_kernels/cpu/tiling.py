@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from microdl._kernels.cpu.correlation import Axis
-from microdl._kernels.cpu.winograd import SIZES
+from microdl._kernels.cpu.transform import SIZES
 
 # By the number of points: about how much a transform multiplies rounding errors by.
 ERROR_GAIN = {1: 1.0, 3: 1.2, 4: 1.3, 5: 1.7, 6: 2.3, 7: 3.4, 8: 4.7}

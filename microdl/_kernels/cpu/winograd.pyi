@@ -4,7 +4,5 @@ from microdl._kernels.cpu.correlation import Correlation
 from microdl._kernels.cpu.plan import Plan
 from microdl._kernels.cpu.tiling import Tiling
 
-SIZES: list[tuple[int, int]]
-
 class Winograd(Plan):
     def __init__(self, correlation: Correlation, tilings: Sequence[Tiling], threads: int, for_weight: bool) -> None: ...

@@ -1,7 +1,7 @@
 // A correlation y[i] = sum g[k] d[i + k] is the transpose of a product of polynomials, and a product is known from
 // its values at n points. So y = E' ((E g) * (L d)), where E evaluates a polynomial at the points and the rows of L
 // are Lagrange's polynomials for them. Both matrices are worked out by the compiler from the table below.
-#include "winograd.h"
+#include "transform.h"
 
 #include "vector.h"
 

@@ -1,0 +1,23 @@
+from microdl._kernels.cpu.product cimport Index
+
+
+cdef struct Window:  # along one axis: a tile has `size` values, `step` bytes apart, and `points` points
+    Index size, points, step
+    Index first, last  # the values in [first, last) exist, and the others are padding
+
+
+cdef struct Strip:  # tiles that follow one another along the width, each `advance` values after the last
+    Window[3] windows  # the width's range covers the whole strip
+    Index tiles, advance, channels
+    char* values  # (depth, height, width, channel)
+    const float* bias  # (channel,) or NULL
+    char* points  # (point, tile, channel)
+    Index point_step, tile_step
+
+
+cdef class Transformer:
+    cdef const void* table
+    cdef Index lanes, channels, tiles, scratch_bytes
+
+    cdef void expand(self, const Strip* strip, char* scratch) noexcept nogil
+    cdef bint contract(self, const Strip* strip, char* scratch) noexcept nogil

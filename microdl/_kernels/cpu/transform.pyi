@@ -1,0 +1,3 @@
+SIZES: list[tuple[int, int]]
+
+class Transformer: ...
