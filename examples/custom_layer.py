@@ -19,6 +19,7 @@ snake = Op(
     lambda xp, x, a: x + xp.sin(a * x) ** 2 / a,
     x=lambda g, x, a: g * (1 + microdl.sin(2 * a * x)),
     a=lambda g, x, a, result: g * (x * microdl.sin(2 * a * x) - (result - x)) / a,
+    definition=lambda x, a: x + microdl.sin(a * x) ** 2 / a,  # optional: what ONNX export writes for it
 )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from microdl import _engine
-from microdl._engine import is_tensor, wrap
+from microdl._engine import is_tensor, state, wrap
 from microdl._engine.plan import Plan
 from microdl._errors import DTypeError, ShapeError
 from microdl._kernels.backend import Array
@@ -30,6 +30,9 @@ class Op:
 
     `compute_shape(*args)` gets shapes in place of tensors, and returns the result's or raises. With it the op also runs
     on meta tensors. The inputs that have rules share one dtype, which is the result's.
+
+    `definition(*args)` is the same function in Tensor operations. Tracing records it in the kernel's place, which lets
+    the op be stored in a graph or exported to ONNX.
     """
 
     def __init__(
@@ -39,11 +42,12 @@ class Op:
         /,
         *,
         compute_shape: Callable[..., Sequence[int]] | None = None,
+        definition: Callable[..., Tensor] | None = None,
         **rules: Callable[..., Tensor | None] | None,
     ) -> None:
         if not isinstance(name, str) or not all(map(callable, [kernel, *filter(None, rules.values())])):
             raise TypeError("Op needs a name, a kernel function, and a function or None for each rule")
-        self.name = name
+        self.name, self._definition = name, definition
         self._op = _UserOp(name, kernel, compute_shape, rules)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -57,6 +61,8 @@ class Op:
                 raise TypeError(
                     f"{self.name} needs Tensors and hashable options such as tuples, got {type(arg).__name__}"
                 )
+        if self._definition is not None and state.observer is not None and state.observer.plain:
+            return self._definition(*args, *(kwargs[name] for name in missing))
         return op(*args, **kwargs)
 
     def compute_shape(self, *args: Any) -> Size:

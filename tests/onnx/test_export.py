@@ -187,3 +187,8 @@ def test_a_failure_is_named_and_leaves_the_old_file(tmp_path, function, options,
     with pytest.raises((RuntimeError, ValueError), match=message):
         export(function, md.zeros(2, 4), path, **options)
     assert list(tmp_path.iterdir()) == [path] and path.read_text() == "old"
+
+
+def test_an_op_of_the_users_is_exported_by_its_definition():
+    ripple = md.autograd.Op("ripple", lambda xp, x, k: xp.sin(k * x), definition=lambda x, k: md.sin(k * x))
+    assert check(lambda x: ripple(x, k=3), 4) == {"Mul", "Sin"}
