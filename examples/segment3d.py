@@ -19,9 +19,9 @@ SIDE = 32  # voxels along each edge of a volume
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--volumes", type=int, default=64, metavar="N", help="volumes to train on (default: 64)")
+    parser.add_argument("--volumes", type=int, default=96, metavar="N", help="volumes to train on (default: 96)")
     parser.add_argument("--width", type=int, default=8, metavar="N", help="channels at full size (default: 8)")
-    parser.add_argument("--epochs", type=int, default=6, metavar="N", help="passes over the data (default: 6)")
+    parser.add_argument("--epochs", type=int, default=8, metavar="N", help="passes over the data (default: 8)")
     parser.add_argument("--device", default="cpu", help="cpu (the default) or cuda")
     parser.add_argument("--checkpoints", metavar="DIR", help="save progress here, and resume from it")
     parser.add_argument("--out", type=Path, default=".", metavar="DIR", help="save slices.png here (default: .)")
