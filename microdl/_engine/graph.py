@@ -8,8 +8,9 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from microdl._engine.state import state
+from microdl._engine.state import state, switched
 from microdl._engine.variable import Hooks, Memory, Variable, wrap
+from microdl._errors import ShapeError
 
 if TYPE_CHECKING:
     from microdl._engine.plan import Plan
@@ -44,6 +45,9 @@ class Node:
 
     def release(self) -> None:
         """Let go of what was saved for backward."""
+
+    def before_write(self) -> None:
+        """The result is about to be changed in place."""
 
     @property
     def next_functions(self) -> tuple[tuple[Node | None, int], ...]:
@@ -100,6 +104,12 @@ class OpNode(Node):
         if self.guards:
             self.values = None
 
+    def before_write(self) -> None:
+        place = self.plan.arity
+        if self.plan.op.spares_result and self.values is not None and self.guards:
+            with switched(grad_enabled=False):
+                self.values[place], self.guards = self.saved()[place].clone(), [(place, Memory(), 0)]
+
     def saved(self) -> list[Any]:
         """[*args, *outputs], with None for each tensor that no rule reads."""
         op = self.plan.op
@@ -115,10 +125,15 @@ class OpNode(Node):
         self, gradient: Tensor, wanted: Sequence[bool] | None, expendable: bool, kernel: Any = None
     ) -> Sequence[Tensor | None]:
         sources = self.sources if wanted is None else tuple(itertools.compress(self.sources, wanted))
-        values = self.saved()
+        values, plan, array = self.saved(), self.plan, gradient._array
+        if plan.shape is not None and (array.shape != plan.shape or array.dtype != plan.dtype.numpy):
+            raise ShapeError(  # native kernels trust the plan
+                f"backward through {plan.op.name} needs a gradient of {plan.dtype} {plan.shape}, got {gradient.dtype} "
+                f"{array.shape}: was the .data of its result, or of the gradient, replaced?"
+            )
         results: Any = NotImplemented
-        if self.plan.backward_kernel is not None and not runs_rules():
-            results = self._native(kernel or self.plan.backward_kernel, values, gradient, sources, expendable)
+        if plan.backward_kernel is not None and not runs_rules():
+            results = self._native(kernel or plan.backward_kernel, values, gradient, sources, expendable)
         if results is NotImplemented:
             results = self._by_rules(values, gradient, sources)
         if wanted is None:

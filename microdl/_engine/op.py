@@ -38,6 +38,7 @@ class Op:
 
     elementwise = False  # whether native kernels take `out=`
     computes = True  # False if it only moves values, so that 16-bit floats need no widening
+    spares_result = False  # whether a later write to its result, all that it saves, copies that rather than spoils it
 
     def __init__(
         self,

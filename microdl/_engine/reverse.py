@@ -199,6 +199,8 @@ def _leading_to(targets: set[int], roots: Iterable[Node | Tensor]) -> set[int]:
 
 
 def _run_hooks(hooks: Hooks, gradient: Tensor) -> Tensor:
+    if 0 in gradient._array.strides:  # the gradient of a mean repeats its elements, and a hook may write to them
+        gradient = gradient.clone()
     for hook in list(hooks.values()):
         changed = hook(gradient)
         if changed is None:

@@ -69,7 +69,9 @@ class Variable:
             with switched(grad_enabled=view.recorded):
                 fresh = view.op(view.parent, *view.options)
             tensor._array, view.seen = fresh._array, tensor._memory.writes
-            if tensor._node is not None or not tensor._requires_grad:  # a leaf stays a leaf
+            if tensor._node is not None and fresh._node is not None and tensor._node.edges[0] is fresh._node.edges[0]:
+                tensor._tangents = fresh._tangents  # only values changed, so its node and that node's hooks stand
+            elif tensor._node is not None or not tensor._requires_grad:  # a leaf stays a leaf
                 tensor._take_history(fresh)
 
     def _take_history(self, other: Variable) -> None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from microdl._dtype import can_cast
 from microdl._engine.state import state
-from microdl._engine.variable import Memory, View, array_of, is_tensor, wrap
+from microdl._engine.variable import View, array_of, is_tensor, wrap
 from microdl._errors import DTypeError, ShapeError
 from microdl._kernels.backend import META
 
@@ -29,6 +29,8 @@ def write(target: Tensor, op: Op, args: tuple[Any, ...]) -> Tensor:
     array, memory = array_of(target), target._memory
     plan, args, arrays, tracked = op.prepare(args)
     if plan.shape != array.shape:
+        if not array.size and not any(arg is target for arg in args):  # an empty `out=` takes any shape
+            return write(target.resize_(plan.shape), op, args)
         raise ShapeError(f"{op.name} gives shape {plan.shape}, which cannot be written into {array.shape}")
     if plan.dtype.numpy != array.dtype or plan.backend is not target._backend:
         if not can_cast(plan.dtype, target.dtype):
@@ -38,6 +40,8 @@ def write(target: Tensor, op: Op, args: tuple[Any, ...]) -> Tensor:
     _check_writable(op.name, target, chain, tracked)
     followed = bool(state.levels) or (state.grad_enabled and (tracked or target._requires_grad))
 
+    if (node := (chain[-1][1].parent if chain else target)._node) is not None:
+        node.before_write()
     memory.version += target._versioned  # before the op, which may save its result
     _store(target, op, plan, args, arrays, tracked)
     for child, view in chain:
@@ -147,4 +151,4 @@ def replace_data(tensor: Tensor, source: Tensor) -> None:
     if (old.shape, old.dtype, tensor._backend) != (new.shape, new.dtype, source._backend):
         tensor._memory.version += 1  # nodes that saved it were planned for the old array
     tensor._generation += 1
-    tensor._array, tensor._backend, tensor._memory, tensor._view = new, source._backend, Memory(), None
+    tensor._array, tensor._backend, tensor._view = new, source._backend, None

@@ -25,6 +25,7 @@ def _pair(name: str, kernel: Any, from_input: Any, from_result: Any, gate: Any =
     """
     apart = pointwise(name, kernel, floating=True, gate=gate, input=from_input)
     in_place = pointwise(f"{name}_inplace", kernel, floating=True, gate=gate, input=from_result)
+    in_place.spares_result = gate is not None  # PyTorch lets `relu6_(x).add_(y)` through, but not `leaky_relu_`
     return lambda input, inplace, *options: in_place(input, *options, out=input) if inplace else apart(input, *options)
 
 

@@ -48,6 +48,8 @@ def _safe_from(out: Any, arg: Any) -> Any:
 def _store(name: str, result: Any, out: Any) -> Any:
     if isinstance(result, tuple):
         return type(result)(*(_store(name, part, target) for part, target in zip(result, out, strict=True)))
+    if not out.numel():  # an empty `out` takes any shape
+        out.resize_(result.shape)
     if result.shape != out.shape:
         raise ShapeError(f"{name} gives shape {tuple(result.shape)}, which cannot be written into {tuple(out.shape)}")
     if not can_cast(result.dtype, out.dtype):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -210,13 +211,13 @@ def norm(
 ) -> Tensor:
     """The p-norm of the elements over `dim`, or of all of them; "fro" means 2."""
     input, order = input if dtype is None else input.to(dtype), 2 if p in (None, "fro") else p
-    if not isinstance(order, (int, float)):
+    if not isinstance(order, numbers.Real):
         raise ShapeError(f"norm needs p to be a number or 'fro', got {p!r}")
     if order == 0:
         return count_nonzero(input, dim).view(reduced(input.shape, axes_of("norm", dim, input.ndim), keepdim)).to(input)
     if math.isinf(order):
         return (amax if order > 0 else amin)(input.abs(), dim, keepdim)
-    return _norm(input, axes_of("norm", dim, input.ndim), keepdim, order)
+    return _norm(input, axes_of("norm", dim, input.ndim), keepdim, float(order))
 
 
 @public

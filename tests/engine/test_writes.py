@@ -143,3 +143,60 @@ def view_made_without_grad():
 def test_refusals(write, message):
     with pytest.raises(RuntimeError, match=message):
         write(microdl.ones(2, requires_grad=True))
+
+
+def test_a_write_through_data_leaves_a_views_hooks_in_place():
+    x = microdl.ones(3, requires_grad=True)
+    base = x * 1
+    view = base[1:]
+    view.register_hook(lambda g: g * 2)
+    view.retain_grad()
+    base.data.mul_(3)
+    view.sum().backward()
+    assert view.tolist() == [3, 3] and view.grad.tolist() == [2, 2] and x.grad.tolist() == [0, 2, 2]
+
+
+def test_a_hook_may_write_to_the_gradient_of_a_mean():
+    x = microdl.ones(2, 2, requires_grad=True)
+    y = x * 1
+    y.register_hook(lambda g: g.clamp_(min=0))
+    y.mean(1).backward(microdl.tensor([-2.0, 2.0]))
+    assert x.grad.tolist() == [[0, 0], [1, 1]]
+
+
+@pytest.mark.parametrize("through_view", [False, True])
+def test_the_result_of_an_in_place_relu6_may_be_changed(through_view):
+    x = microdl.tensor([-1.0, 1.0, 7.0], requires_grad=True)
+    y = microdl.nn.functional.relu6(x * 1, inplace=True)
+    (y.view(1, 3) if through_view else y).add_(x + 5).mul_(2)
+    y.sum().backward()
+    assert y.tolist() == [8, 14, 36] and x.grad.tolist() == [2, 4, 2]
+
+
+def test_an_empty_out_takes_the_shape_of_the_result():
+    x = microdl.arange(3.0)
+    assert microdl.add(x, 1, out=x.new()).tolist() == [1, 2, 3]
+    assert microdl.index_select(x, 0, microdl.tensor([2, 0]), out=x.new()).tolist() == [2, 0]
+    with pytest.raises(RuntimeError, match="cannot be written"):
+        x.new().add_(x[:, None])
+
+
+@pytest.mark.parametrize("other", [microdl.ones(2, 4, 0, 3), microdl.ones(2, 4, 3, 3).double()], ids=["shape", "dtype"])
+def test_swapped_data_never_reaches_a_native_kernel(other):
+    def forward():
+        x = hidden(microdl.randn(2, 4, 3, 3, requires_grad=True))
+        return x, microdl.nn.functional.batch_norm(x, None, None, training=True)
+
+    x, y = forward()
+    y.data = other
+    with pytest.raises(RuntimeError, match="batch_norm needs a gradient of"):
+        y.backward(other)
+    x, y = forward()
+    y.register_hook(lambda g: setattr(g, "data", other))
+    with pytest.raises(RuntimeError, match="batch_norm needs a gradient of"):
+        y.sum().backward()
+    x, y = forward()
+    x.data = x.data.clone()
+    x.data = other
+    with pytest.raises(RuntimeError, match="modified"):
+        y.sum().backward()
