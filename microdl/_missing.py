@@ -20,10 +20,19 @@ _ADVICE = {
         "set_default_device set_default_tensor_type": "pass device= or call .to(device); see also set_default_dtype",
         "version": "see microdl.__version__ and microdl.show_config()",
         "random": "manual_seed, get_rng_state and set_rng_state are in microdl itself",
-        "conv* max_pool* avg_pool* batch_norm layer_norm dropout": "use the function in microdl.nn.functional",
+        "conv* max_pool* avg_pool* batch_norm layer_norm dropout cosine_similarity pairwise_distance relu_": (
+            "use the function in microdl.nn.functional"
+        ),
+        "histc histogram bucketize searchsorted isin mode svd qr poisson": "use NumPy on tensor.detach().numpy()",
+        "tensordot kron inner": "use einsum",
+        "fliplr flipud": "use flip",
+        "aminmax": "use amin and amax",
+        "logit": "use log(x / (1 - x))",
+        "_foreach_*": "call the method on each tensor in a loop",
+        "vmap": "give the function a batch, or call it in a loop",
     },
     "microdl.nn": {
-        "RNN* LSTM* GRU* Transformer* MultiheadAttention": _SEQUENCES,
+        "RNN* LSTM* GRU* Transformer* MultiheadAttention CTCLoss": _SEQUENCES,
         "Lazy* Uninitialized*": "give the layer its input size; microdl.summary(model, input) shows every shape",
         "SyncBatchNorm": "use BatchNorm2d, which keeps each process's own statistics, or GroupNorm",
         "Bilinear": "use microdl.einsum('ni,oij,nj->no', x1, weight, x2)",
@@ -34,11 +43,14 @@ _ADVICE = {
     "microdl.nn.functional": {
         "scaled_dot_product_attention multi_head_attention_forward": _SEQUENCES,
         "grid_sample affine_grid": "index with integer tensors and blend with lerp; to resize, use interpolate",
+        "gumbel_softmax": "use softmax((logits - empty_like(logits).exponential_().log()) / tau, dim)",
         "upsample_*": "use interpolate",
         "max_pool* adaptive_max_pool*": "pass return_indices=True to the plain function",
     },
     "microdl.nn.utils": {
-        "spectral_norm weight_norm parametriz* prune": "subclass the layer, and compute its weight in forward",
+        "parametrizations": "use nn.utils.spectral_norm or nn.utils.weight_norm",
+        "parametrize prune": "subclass the layer, and compute its weight in forward",
+        "remove_weight_norm remove_spectral_norm": "copy the layer's weight and bias into a plain layer",
         "parameters_to_vector": "use microdl.cat([each.flatten() for each in parameters])",
         "rnn": _SEQUENCES,
     },

@@ -1,0 +1,51 @@
+"""Weight and spectral normalisation."""
+
+import copy
+
+import numpy as np
+import pytest
+
+import microdl
+from microdl import nn
+
+LAYERS = [
+    lambda nn: nn.utils.weight_norm(nn.Conv2d(3, 4, 2)),
+    lambda nn: nn.utils.weight_norm(nn.ConvTranspose2d(3, 4, 2), dim=1),
+    lambda nn: nn.utils.weight_norm(nn.Linear(5, 2), dim=None),
+    lambda nn: nn.utils.weight_norm(nn.Linear(5, 2), "bias"),
+    lambda nn: nn.utils.spectral_norm(nn.Conv2d(3, 4, 2)),
+    lambda nn: nn.utils.spectral_norm(nn.ConvTranspose2d(3, 4, 2)),
+    lambda nn: nn.utils.spectral_norm(nn.Linear(5, 2), n_power_iterations=3),
+]
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("make", LAYERS)
+def test_training_agrees_with_pytorch(make):
+    torch = pytest.importorskip("torch")
+    theirs, ours = make(torch.nn).double(), copy.deepcopy(make(nn)).double()
+    assert list(ours.state_dict()) == list(theirs.state_dict())
+    ours.load_state_dict({key: microdl.tensor(value.numpy()) for key, value in theirs.state_dict().items()})
+    results = []
+    for library, layer in ((microdl, ours), (torch, theirs)):
+        x = library.tensor(np.random.default_rng(0).normal(size=(2, 3, 5, 5)))
+        optimizer = library.optim.SGD(layer.parameters(), lr=0.1)
+        for _ in range(2):
+            optimizer.zero_grad()
+            (layer(x).square().mean() + layer(x.flip(1)).mean()).backward()
+            optimizer.step()
+        results.append([layer.eval()(x).detach(), *layer.state_dict().values()])
+    for found, expected in zip(*results, strict=True):
+        np.testing.assert_allclose(found.numpy(), expected.numpy(), atol=1e-12, strict=True)
+
+
+def test_weight_norm_starts_from_the_same_weight_and_spectral_norm_reaches_one():
+    layer = nn.Linear(3, 2)
+    before = layer.weight.detach().clone()
+    assert microdl.allclose(nn.utils.weight_norm(layer).weight, before, atol=1e-6)
+    layer = nn.utils.spectral_norm(nn.Linear(3, 2), n_power_iterations=20)
+    layer.weight.copy_(microdl.tensor([[4.0, 0, 0], [0, 0, 1]]))
+    layer(microdl.ones(3))
+    np.testing.assert_allclose(layer.weight.detach().numpy(), [[1, 0, 0], [0, 0, 0.25]], atol=1e-6)
+    with pytest.raises(ValueError, match=r"named 'weight', but Linear has \['bias', 'weight_orig'\]"):
+        nn.utils.spectral_norm(layer)
