@@ -13,6 +13,7 @@ from microdl._kernels.cpu.runtime cimport Job, ceil_div, round_up
 cnp.import_array()
 
 cdef Index ROUND = 256  # the most blocks summed in a row, which bounds a weight gradient's rounding error
+cdef Index SUM_STRETCH = 1 << 15  # bytes
 cdef Index TILE_ROWS = 6  # about the height of the micro-kernel's tile
 cdef Index FASTEST_PACE = 2048  # bytes for each tile: a faster prefetch would only hold the arithmetic up
 cdef Index SUMS_BYTES = 1 << 26  # the most memory spent on giving threads weight gradients of their own
@@ -159,18 +160,24 @@ cdef class Plan:
         """The transpose of `pack`. Returns whether the result can be trusted."""
 
 
+cdef enum Stage:  # what a task is
+    BLOCKS  # one share of the blocks and one split of the panels
+    FILTERS  # one panel of filters, to pack or unpack
+    SUMS  # a stretch of the weight gradient, to add up over the shares
+
+
 cdef class Pass(Job):
     """One call of a plan, in stages. With a single block, each panel's filters live only in a thread's cache."""
 
     cdef Plan plan
     cdef Operands operands
     cdef char* filters  # those of every panel, or NULL
-    cdef Index shares, splits  # a task takes one share of the blocks and one split of the panels
-    cdef bint over_panels  # the stage: a task is one panel's filters, and not blocks
+    cdef Index shares, splits
+    cdef Stage stage
     cdef bint spoilt
 
-    cdef int stage(self, bint over_panels, Index tasks) except -1:
-        self.over_panels = over_panels
+    cdef int run_stage(self, Stage stage, Index tasks) except -1:
+        self.stage = stage
         cdef Index own_filters = 0 if self.filters else self.plan.filter_bytes
         return self.launch(tasks, self.plan.threads, round_up(self.plan.scratch_bytes, 64) + own_filters)
 
@@ -191,20 +198,23 @@ cdef class Correlate(Pass):
         if plan.blocks > 1:
             shared = take(plan.panels * plan.filter_bytes)
             self.filters = shared.data
-            self.stage(True, plan.panels)
-        self.splits = 1
+            self.run_stage(FILTERS, plan.panels)
+        self.splits = 1  # a few blocks are split further, until the threads get even shares
         while plan.blocks * self.splits % plan.threads and plan.blocks * self.splits < 6 * plan.threads:
             self.splits += 1
         self.splits = min(self.splits, plan.panels)
         self.shares = min(plan.blocks, 12 * plan.threads)
-        return self.stage(False, self.shares * self.splits)
+        return self.run_stage(BLOCKS, self.shares * self.splits)
 
     cdef void task(self, Py_ssize_t index, char* scratch) noexcept nogil:
+        if self.stage == FILTERS:
+            self.plan.pack(&self.operands, self.plan.panel(index), self.filters_of(index, scratch), scratch)
+        else:
+            self.multiply(index, scratch)
+
+    cdef void multiply(self, Index index, char* scratch) noexcept nogil:
         cdef Index block, panel, share = index // self.splits, split = index % self.splits
         cdef char* filters
-        if self.over_panels:
-            self.plan.pack(&self.operands, self.plan.panel(index), self.filters_of(index, scratch), scratch)
-            return
         for block in range(self.plan.blocks * share // self.shares, self.plan.blocks * (share + 1) // self.shares):
             self.plan.load(&self.operands, block, scratch)
             for panel in range(self.first_panel(split), self.first_panel(split + 1)):
@@ -236,16 +246,23 @@ cdef class Differentiate(Pass):
         while self.first_block < plan.blocks:
             self.block_count = min(plan.blocks - self.first_block, self.shares * ROUND)
             self.shares = min(self.shares, self.block_count)
-            self.stage(False, self.shares * self.splits)
+            self.run_stage(BLOCKS, self.shares * self.splits)
+            if self.shares > 1:
+                self.run_stage(SUMS, ceil_div(size, SUM_STRETCH))
             if self.filters:
-                self.stage(True, plan.panels)
+                self.run_stage(FILTERS, plan.panels)
             self.first_block, self.add = self.first_block + self.block_count, True
         return 0
 
     cdef void task(self, Py_ssize_t index, char* scratch) noexcept nogil:
-        if self.over_panels:
-            self.finish(index, scratch)
-            return
+        if self.stage == BLOCKS:
+            self.accumulate(index, scratch)
+        elif self.stage == SUMS:
+            self.add_shares(index * SUM_STRETCH)
+        else:
+            self.unpack(index, scratch)
+
+    cdef void accumulate(self, Index index, char* scratch) noexcept nogil:
         cdef Index block, panel, share = index // self.splits, split = index % self.splits
         cdef Index start = self.first_block + self.block_count * share // self.shares
         cdef char* sums
@@ -255,13 +272,16 @@ cdef class Differentiate(Pass):
                 sums = self.filters_of(share * self.plan.panels + panel, scratch)
                 self.plan.accumulate(&self.operands, block, self.plan.panel(panel), sums, block == start, scratch)
                 if not self.filters:
-                    self.finish(panel, scratch)
+                    self.unpack(panel, scratch)
 
-    cdef void finish(self, Index panel, char* scratch) noexcept nogil:
-        cdef Matrix part, total = Matrix(self.filters_of(panel, scratch), 0, self.plan.item)
-        cdef Index share
+    cdef void add_shares(self, Index start) noexcept nogil:
+        cdef Index share, item = self.plan.item, size = self.plan.panels * self.plan.filter_bytes
+        cdef Matrix part, total = Matrix(self.filters + start, 0, item)
         for share in range(1, self.shares):
-            part = Matrix(self.filters_of(share * self.plan.panels + panel, scratch), 0, self.plan.item)
-            self.plan.kernels.copy(&part, &total, 1, self.plan.filter_bytes // self.plan.item, True)
-        if not self.plan.unpack(&self.operands, self.plan.panel(panel), total.data, self.add, scratch):
+            part = Matrix(total.data + share * size, 0, item)
+            self.plan.kernels.copy(&part, &total, 1, min(SUM_STRETCH, size - start) // item, True)
+
+    cdef void unpack(self, Index panel, char* scratch) noexcept nogil:
+        cdef char* sums = self.filters_of(panel, scratch)
+        if not self.plan.unpack(&self.operands, self.plan.panel(panel), sums, self.add, scratch):
             self.spoilt = True

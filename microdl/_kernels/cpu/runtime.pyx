@@ -23,7 +23,7 @@ OPENMP = HAS_OPENMP
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")[:count_instruction_sets()]  # those this CPU can run
 MAX_THREADS = 1024  # OpenMP ends the process if it cannot start a thread, so refuse absurd counts
 
-cdef double PARALLEL_CYCLES = 40_000  # less work than this is over before a second thread has woken
+cdef double TEAM_CYCLES = 30_000, THREAD_CYCLES = 5_000  # about what it costs to wake a team, and each thread in it
 cdef int current_isa = 0
 cdef int thread_count = 1
 cdef bint serial_only = not HAS_OPENMP
@@ -67,7 +67,7 @@ cdef int isa() noexcept nogil:
 
 cpdef int threads_for(double cycles) noexcept nogil:
     """How many threads to give about `cycles` of work: one or all, as OpenMP restarts threads when a team grows."""
-    return thread_count if cycles > PARALLEL_CYCLES else 1
+    return thread_count if cycles > TEAM_CYCLES + THREAD_CYCLES * thread_count else 1
 
 
 def get_isa():
