@@ -29,7 +29,7 @@ class Fused(general):
     """An op defined by a formula in other ops, which returns the result followed by any extras."""
 
     def __init__(self, definition: Callable[..., Any], shape_rule: Callable[..., Shape], **rules: Any) -> None:
-        super().__init__(definition.__name__, None, shape_rule, positional(definition), **rules)
+        super().__init__(definition.__name__.lstrip("_"), None, shape_rule, positional(definition), **rules)
         self.definition, self.__doc__ = definition, definition.__doc__
         self._derived = derived in self.rules.values()
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 Rows = tuple[np.ndarray, np.ndarray]  # sources and weights, which broadcast to (length, taps)
-_LONG_AXIS = 4096
+MAX_TAPS = 2**26  # along one axis; its table then takes about 2 GB
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,10 @@ class AxisMap:
     def rows(self) -> Rows:
         """Each position's sources and their weights. A tap whose weight is 0 is not read."""
         raise NotImplementedError
+
+    def taps(self) -> int:
+        """How many entries `rows` has in all, to within a small factor."""
+        return self.size + self.length
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,9 @@ class Sliding(AxisMap):
             return sources, inside / self.divisor
         counted = inside if self.divisor == "inside" else sources < self.size + self.padding
         return sources, inside / np.maximum(counted.sum(1, keepdims=True), 1)
+
+    def taps(self) -> int:
+        return self.size + self.length * self.kernel
 
 
 @dataclass(frozen=True)
@@ -131,7 +138,7 @@ class Table(NamedTuple):
 
 def _expand(axis: AxisMap, transposed: bool) -> Table:
     sources, weights = np.broadcast_arrays(*axis.rows())
-    read = weights != 0
+    read = (weights != 0) & (sources >= 0) & (sources < axis.size)  # native code trusts the table
     rows, sources, weights, taps = read.nonzero()[0], sources[read], weights[read], read.cumsum(1)[read] - 1
     if transposed:
         order = sources.argsort(kind="stable")
@@ -140,9 +147,11 @@ def _expand(axis: AxisMap, transposed: bool) -> Table:
     return Table(starts, sources, weights, taps, int(taps.max(initial=0)) + 1, int(np.diff(starts).max()))
 
 
-_short_tables, _long_tables = functools.lru_cache(256)(_expand), functools.lru_cache(16)(_expand)
+# The longer the tables, the fewer are kept, so that ever-changing sizes cannot fill the memory.
+_short, _long, _vast = (functools.lru_cache(count)(_expand) for count in (256, 16, 2))
 
 
 def table_of(axis: AxisMap, transposed: bool = False) -> Table:
-    """The map's matrix or its transpose. Few long ones are kept, so that ever-changing sizes cannot fill the memory."""
-    return (_long_tables if axis.size + axis.length > _LONG_AXIS else _short_tables)(axis, transposed)
+    """The map's matrix, or its transpose."""
+    taps = axis.taps()
+    return (_short if taps < 2**13 else _long if taps < 2**19 else _vast)(axis, transposed)

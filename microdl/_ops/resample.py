@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from microdl import _dtype
 from microdl._engine import is_tensor, linear
 from microdl._errors import DTypeError, ShapeError
-from microdl._kernels.axis_maps import Adaptive, AxisMap, Interpolation, Padding, table_of
+from microdl._kernels.axis_maps import MAX_TAPS, Adaptive, AxisMap, Interpolation, Padding, table_of
 from microdl._kernels.backend import Array
 from microdl._kernels.geometry import MAX_ELEMENTS, MAX_SIZE
 from microdl._size import Shape, integers, per_axis
@@ -30,6 +30,11 @@ def mapped_shape(input: Shape, axes: Axes, transposed: bool = False) -> Shape:
         raise ShapeError(f"resampling from {before} to {after} needs (N, C) and 1 to 3 positive sizes, got {input}")
     if max(after) > MAX_SIZE or math.prod(input[:2] + after) > MAX_ELEMENTS:
         raise ShapeError(f"resampling {input} to {after} would need an impossibly large array")
+    if (taps := max(axis.taps() for axis in axes)) > MAX_TAPS:
+        raise ShapeError(
+            f"pooling or resampling {input} to {after} reads {taps:,} taps along one axis, "
+            f"but the limit is {MAX_TAPS:,}; cut that axis into pieces"
+        )
     return input[:2] + after
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from microdl import _dtype
-from microdl._engine import Fused, derived, fused, general, is_tensor
+from microdl._engine import derived, fused, general, is_tensor
 from microdl._errors import DTypeError, ShapeError
 from microdl._kernels.backend import Array, check_range
 from microdl._ops.conventions import public
@@ -23,25 +23,16 @@ def _shifted(input: Tensor, axis: int) -> Tensor:
     return input - input.detach().amax(axis, True) if input.numel() else input
 
 
-def _softmax_definition(input: Tensor, axis: int) -> Tensor:
+@fused(same_shape, floating=True, input=lambda g, result, axis: result * (g - (g * result).sum(axis, True)))
+def _softmax(input: Tensor, axis: int) -> Tensor:
     powers = _shifted(input, axis).exp()
     return powers / powers.sum(axis, True)
 
 
-def _log_softmax_definition(input: Tensor, axis: int) -> Tensor:
+@fused(same_shape, floating=True, input=lambda g, result, axis: g - result.exp() * g.sum(axis, True))
+def _log_softmax(input: Tensor, axis: int) -> Tensor:
     shifted = _shifted(input, axis)
     return shifted - shifted.exp().sum(axis, True).log()
-
-
-_softmax_definition.__name__, _log_softmax_definition.__name__ = "softmax", "log_softmax"
-_softmax = Fused(
-    _softmax_definition, same_shape, floating=True,
-    input=lambda g, result, axis: result * (g - (g * result).sum(axis, True)),
-)  # fmt: skip
-_log_softmax = Fused(
-    _log_softmax_definition, same_shape, floating=True,
-    input=lambda g, result, axis: g - result.exp() * g.sum(axis, True),
-)  # fmt: skip
 
 
 @public

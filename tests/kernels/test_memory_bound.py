@@ -1,11 +1,14 @@
 """The native float32 kernels other than products, against the ops' plain definitions run in float64."""
 
+import gc
+import sys
+
 import numpy as np
 import pytest
 
 import microdl
 import microdl.nn.functional as F
-from microdl._kernels.cpu import runtime, walk
+from microdl._kernels.cpu import pool, runtime, walk
 from microdl._ops.dropout import drop
 from microdl._ops.updates import adam_update, sgd_update
 
@@ -122,6 +125,35 @@ def test_activations_are_accurate_at_every_scale(function, isa):
     np.testing.assert_allclose(found, exact, rtol=5e-7, atol=1e-7)
 
 
+def scrambled(rng, shape):
+    """Random values with their axes in any order, stepped and reversed at random."""
+    order, steps = rng.permutation(len(shape)), rng.choice([1, 1, 1, 1, 2, -1], len(shape))
+    if len(shape) > 2 and rng.integers(2):
+        order = np.array([0, *range(2, len(shape)), 1])
+    memory = rng.standard_normal(np.multiply(shape, abs(steps)).astype(int)[order], np.float32)
+    return memory.transpose(order.argsort())[..., *(slice(None, None, step) for step in steps)]
+
+
+def test_the_walk_takes_any_shape_and_strides(isa):
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        shape = rng.choice([1, 2, 3, 9, 70, 5000], rng.integers(6)).tolist()
+        while np.prod(shape) > 200_000:
+            shape[np.argmax(shape)] //= 3
+        smaller = [size if rng.integers(3) else 1 for size in shape[rng.integers(2) :]]
+        x, y, mask = scrambled(rng, shape), scrambled(rng, smaller), np.asarray(scrambled(rng, smaller) > 0)
+        a, b, chosen = map(microdl.from_numpy, (x, y, mask))
+        axes = tuple(np.flatnonzero(rng.integers(2, size=len(shape))).tolist())
+        assert np.array_equal((b - a).numpy(), y - x)
+        assert np.array_equal(a.where(chosen, b).numpy(), np.where(mask, x, y))
+        assert np.array_equal(a.clone().numpy(), x)
+        assert np.array_equal(a.flatten().numpy(), x.flatten())
+        np.testing.assert_allclose(a.sum(axes).numpy(), x.sum(axes or None, float), atol=1e-5 * x.size**0.5)
+        product = x * y
+        assert np.array_equal(a.mul_(b).numpy(), product)
+        assert np.array_equal(a.copy_(b).numpy(), np.broadcast_to(y, shape))
+
+
 def test_arithmetic_keeps_denormals(isa):
     tiny = np.full(40, 1e-41, np.float32)
     np.testing.assert_array_equal((microdl.tensor(tiny) * 2 + 0).numpy(), tiny * 2)
@@ -211,3 +243,24 @@ def test_the_gradient_between_a_norm_and_a_clamp_can_be_asked_for():
     y.retain_grad()
     y.relu().sum().backward()
     assert y.grad.equal((y > 0).float())
+
+
+def test_training_holds_on_to_no_memory():
+    nn = microdl.nn
+    model = nn.Sequential(nn.Conv2d(1, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Dropout(), nn.Flatten())
+    optimizer, images = microdl.optim.Adam(model.parameters()), microdl.randn(8, 1, 16, 16)
+
+    def memory_after(steps):
+        for _ in range(steps):
+            optimizer.zero_grad()
+            F.cross_entropy(model(images), microdl.arange(8)).backward()
+            optimizer.step()
+        return pool.usage(), sys.getallocatedblocks()
+
+    gc.disable()  # a step must be freed without it
+    try:
+        (buffers, objects), (later_buffers, later_objects) = memory_after(100), memory_after(400)
+    finally:
+        gc.enable()
+    assert later_buffers == buffers
+    assert later_objects - objects < 2 * 400  # Python's own free lists take a while to fill

@@ -95,6 +95,7 @@ def test_a_label_out_of_range_is_named(label):
         (lambda x: F.max_pool2d(x, 7), "window that fits"),
         (lambda x: F.max_pool2d(x, 2, padding=2), "half the kernel"),
         (lambda x: F.max_pool2d(x, 2, padding=1, dilation=6), "a value in every window"),
+        (lambda x: F.avg_pool2d(x, 2**30, 1, 2**29), "the limit is 67,108,864"),
         (lambda x: F.avg_pool2d(x, 2, divisor_override=0), "divisor_override"),
         (lambda x: F.avg_pool1d(x, 2), "2-D or 3-D input"),
         (lambda x: F.interpolate(x), "either a size or a scale_factor"),

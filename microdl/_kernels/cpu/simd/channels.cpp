@@ -18,7 +18,8 @@ struct Column {
     template <bool Gated>
     INLINE Floats upstream(Index at) const {
         const Floats g = lanes.get(sweep.g + at);
-        return Gated ? ((result(at) <= sweep.low) | (result(at) >= sweep.high) ? Floats{} : g) : g;
+        if (!Gated) return g;
+        return ((result(at) <= sweep.low) | (result(at) >= sweep.high)) ? Floats{} : g;
     }
 };
 

@@ -1,0 +1,44 @@
+cimport numpy as cnp
+
+from microdl._kernels.cpu.pool cimport Block
+from microdl._kernels.cpu.runtime cimport Job
+from microdl._kernels.cpu.walk cimport Index
+
+
+cdef extern from "simd/channels.h" nogil:
+    enum: MEAN, SCALE, SHIFT, SLOPE, OFFSET, COEFFICIENTS
+
+    struct Sweep:
+        const float* x
+        const float* g
+        float* out
+        const float* coefficients
+        float* sums
+        Index count, period
+        bint gated
+        float low, high
+
+    ctypedef void (*SweepFunction)(const Sweep*) noexcept nogil
+
+    struct ChannelKernels:
+        SweepFunction total, moments, normalize, gradient_sums, gradient
+
+
+cdef class Passes(Job):
+    cdef const ChannelKernels* kernels
+    cdef Sweep sweep
+    cdef SweepFunction function
+    cdef Index samples, pixels, channels, stretch, stretches
+    cdef Block memory
+    cdef double* partial  # (samples, stretches, 2, channels)
+    cdef float* coefficients  # (samples, COEFFICIENTS, channels)
+    cdef bint summing
+
+    cdef int prepare(self, cnp.ndarray x, Index samples, Index channels) except -1
+    cdef int run(self, SweepFunction function, cnp.ndarray out) except -1
+
+    cdef inline float* row(self, Index sample, int coefficient) noexcept nogil:
+        return self.coefficients + (sample * COEFFICIENTS + coefficient) * self.channels
+
+    cdef inline double* sums(self, Index sample, int which) noexcept nogil:
+        return self.partial + (sample * self.stretches * 2 + which) * self.channels
