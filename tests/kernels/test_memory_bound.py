@@ -53,7 +53,7 @@ CALLS = {
     "gates": (lambda x, a, b, c: a * x * b * c, lambda s: [(*s[:2], 1, 1), (s[0], 1, *s[2:]), (s[1], 1, 1)]),
     "where": (lambda x, y: x.where(y > 0, y).masked_fill(y[:, :1] > 1, 2).where(y[0, 0] < 2, 0), lambda s: [s]),
     "mixed layouts": (lambda x, y: x * y, lambda s: [s]),
-    "sums": (lambda x: x.sum() * 0.01 + x.mean((0, 2, 3), True) + x.mean((2, 3), True) + x.mean(0) + x.mean(1, True), None),
+    "sums": (lambda x: x.sum() * 0.01 + sum(x.mean(axes, True) for axes in (0, 1, (2, 3), (0, 2, 3))), None),
     "cat": (lambda x, y: microdl.cat([microdl.cat([x, y], 1)] * 2, 3), lambda s: [(s[0], 3, *s[2:])]),
     "copies": (lambda x: x.clone().flatten(1) + x.contiguous().view(len(x), -1), None),
     "linear": (lambda x, w, b: F.linear(x, w, b), lambda s: [(11, s[3]), (11,)]),
