@@ -209,6 +209,10 @@ def asarray(a, dtype=None, order=None):
     return ndarray(np.array(a, dtype, order="C"))
 
 
+def array(obj, dtype=None):
+    return asarray(obj, dtype).copy("K")
+
+
 def poisoned(host):
     host[...] = np.nan if host.dtype.kind in "fV" else 113
     return ndarray(host)
@@ -289,7 +293,7 @@ def _offered():
             function = operator.attrgetter(name)(np)
             function = silent(function) if name in ("linalg.inv", "linalg.cholesky") else function
             names[f"cupy.{name}"] = offer(function, parameters, *options)
-    own = ndarray, RawModule, asarray, empty, empty_like, result_type
+    own = ndarray, RawModule, array, asarray, empty, empty_like, result_type
     return names | {f"cupy.{each.__name__}": each for each in own} | {
         "cupy.uint32": np.uint32,
         "cupy.cuda.Device": Device,

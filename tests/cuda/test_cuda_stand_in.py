@@ -34,7 +34,7 @@ def test_cuda_stand_in_offers_only_what_cupy_has():
         real, short = pkgutil.resolve_name(name), name.partition(".")[2]
         if short in tables:
             assert_subset(name, stand_in.signature_of(tables[short]), real_parameters(real))
-        elif short in ("asarray", "empty", "empty_like", "result_type", "errstate"):
+        elif short in ("array", "asarray", "empty", "empty_like", "result_type", "errstate"):
             assert_subset(name, inspect.signature(offered), real_parameters(real))
         elif short in stand_in.UFUNCS:
             assert isinstance(real, cupy.ufunc), name

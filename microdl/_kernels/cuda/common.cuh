@@ -24,7 +24,10 @@ using Index = long long;  // counts of pixels fit in 31 bits, but offsets of ele
 using Byte = unsigned char;
 
 constexpr int THREADS = 256;
-#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 2)  // so up to 128 registers a thread
+#ifndef RESIDENT_BLOCKS
+#define RESIDENT_BLOCKS 2  // on a multiprocessor, which leaves each thread 128 registers
+#endif
+#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 #define OPTIONAL  // marks a pointer that may be null
 
 template <class T>

@@ -1,5 +1,6 @@
 // Convolution as a tiled matrix product whose operands are gathered on the fly (implicit GEMM).
 // A block computes a ROWS x COLUMNS tile of the result; the launcher defines both.
+#define RESIDENT_BLOCKS (ROWS * COLUMNS > 4096 ? 1 : 2)  // on sm_90, the wide tile spills from 128 registers
 #include "common.cuh"
 #include "walk.cuh"
 
