@@ -44,14 +44,16 @@ def raising_linalg(xp: ModuleType) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext() if xp is np else importlib.import_module("cupyx").errstate(linalg="raise")
 
 
-def check_range(xp: ModuleType, index: Array, low: int, high: int, complaint: str) -> None:
-    """Raise IndexError(complaint.format(culprit)) unless low <= index < high: on a GPU, when values are next read."""
+def check_range(
+    xp: ModuleType, index: Array, low: int, high: int, complaint: str, error: type[Exception] = IndexError
+) -> None:
+    """Raise error(complaint.format(culprit)) unless low <= index < high: on a GPU, when values are next read."""
     if xp is not np:
-        cuda.gpu().checks.start(index, low, high, complaint)
+        cuda.gpu().checks.start(index, low, high, complaint, error)
     elif index.size:
         for extreme in (int(index.min()), int(index.max())):
             if not low <= extreme < high:
-                raise IndexError(complaint.format(extreme))
+                raise error(complaint.format(extreme))
 
 
 def hollow(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:

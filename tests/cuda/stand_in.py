@@ -22,7 +22,7 @@ from tests.cuda.shim import RawModule
 UFUNCS = """abs absolute add arccos arccosh arcsin arcsinh arctan arctan2 arctanh bitwise_and bitwise_or bitwise_xor
 ceil cos cosh equal exp exp2 expm1 floor floor_divide fmod greater greater_equal invert isfinite isinf isnan
 left_shift less less_equal log log10 log1p log2 logaddexp logical_and logical_not logical_or logical_xor maximum minimum
-multiply negative not_equal power reciprocal remainder right_shift sin sinh sqrt square subtract tan tanh
+multiply negative not_equal power reciprocal remainder right_shift sign sin sinh sqrt square subtract tan tanh
 true_divide trunc""".split()  # noqa: SIM905
 SPECIAL = ["erf", "erfc", "erfinv", "ndtr"]
 # Each of these needs an array of the device as its first argument.

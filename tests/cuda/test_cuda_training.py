@@ -85,6 +85,15 @@ def test_cuda_training_step_leaves_the_host_alone(shim, optimizer):
     assert shim.traffic["round trips"] > 0
 
 
+def test_cuda_binary_cross_entropy_checks_its_range_without_waiting(shim):
+    scores = microdl.tensor([0.5, 2, -1], device="cuda", requires_grad=True)
+    loss = nn.functional.binary_cross_entropy(scores, microdl.ones_like(scores))
+    loss.backward()
+    assert shim.traffic["round trips"] == 0
+    with pytest.raises(RuntimeError, match="input between 0 and 1, got 2 outside"):
+        loss.item()
+
+
 def test_cuda_trainer_matches_the_cpu_and_resumes(device, tmp_path):
     def interrupt():
         raise InterruptedError

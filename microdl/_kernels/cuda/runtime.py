@@ -32,11 +32,11 @@ class RangeChecks:
 
     def __init__(self) -> None:
         self._fault = cupy.zeros(2, np.int64)  # the number of the check that failed, and the index
-        self._pending: dict[str, int] = {}  # the complaint of each check since the last read, and its number
+        self._pending: dict[tuple[str, type[Exception]], int] = {}  # the number of each check since the last read
 
-    def start(self, index: Array, low: int, high: int, complaint: str) -> None:
+    def start(self, index: Array, low: int, high: int, complaint: str, error: type[Exception]) -> None:
         """Check on the GPU that low <= index < high."""
-        number = self._pending.setdefault(complaint, len(self._pending) + 1)
+        number = self._pending.setdefault((complaint, error), len(self._pending) + 1)
         launch = kernel("elementwise.cu", "check_range", np.dtype(np.float32))
         indices = cupy.ascontiguousarray(index, np.int64)
         launch(ceil_div(index.size, THREADS), indices, self._fault, index.size, low, high, number)
@@ -49,7 +49,8 @@ class RangeChecks:
         complaints, self._pending = list(self._pending), {}
         if number:
             self._fault.fill(0)
-            raise IndexError(f"{complaints[number - 1].format(index)} (in an earlier op: a GPU reports this late)")
+            complaint, error = complaints[number - 1]
+            raise error(f"{complaint.format(index)} (in an earlier op: a GPU reports this late)")
 
 
 class Gpu:
