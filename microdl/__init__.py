@@ -9,15 +9,9 @@ from microdl import distributed  # not lazy: under a launcher, it makes one rank
 from microdl._creation import *
 from microdl._device import device
 from microdl._dtype import *
-from microdl._engine import (
-    enable_grad,
-    inference_mode,
-    is_grad_enabled,
-    is_tensor,
-    no_grad,
-    result_type,
-    set_grad_enabled,
-)
+from microdl._engine.kinds import result_type
+from microdl._engine.state import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
+from microdl._engine.variable import is_tensor
 from microdl._legacy import *
 from microdl._missing import missing as _no_such_name
 from microdl._ops.activation import relu
@@ -65,6 +59,7 @@ if _TYPE_CHECKING:
         vision,
     )
     from microdl._config import get_num_threads, set_num_threads, show_config
+    from microdl._profile import profile
     from microdl._summary import summary
     from microdl.amp import GradScaler, autocast
     from microdl.autograd._anomaly import is_anomaly_enabled
@@ -78,12 +73,12 @@ clip, concat, concatenate, moveaxis, swapaxes = clamp, cat, cat, movedim, transp
 absolute, divide, multiply, negative, subtract = abs, div, mul, neg, sub
 numel, is_floating_point, is_complex, detach = Tensor.numel, Tensor.is_floating_point, Tensor.is_complex, Tensor.detach
 
-# Imported on first use, to keep `import microdl` quick: each name, and the module that it comes from.
+# Imported on first use, to keep `import microdl` quick.
 _LAZY_MODULES = [
     "accelerator", "amp", "autograd", "backends", "cuda", "func", "ir", "linalg", "mps", "nn", "onnx", "optim",
     "serialization", "training", "utils", "vision",
 ]  # fmt: skip
-_LAZY_NAMES: dict[str, str] = {
+_LAZY_NAMES = {  # each with the module that it comes from
     "get_num_threads": "_config",
     "set_num_threads": "_config",
     "show_config": "_config",

@@ -131,16 +131,16 @@ rows("CosineEmbeddingLoss", MATRIX, MATRIX, SIGNS.astype(np.int64), margin=[0.0,
 rows("TripletMarginLoss", MATRIX, MATRIX, MATRIX, p=[1.0, 2.0], swap=BOTH, reduction=REDUCTIONS)
 
 
-def observe(fw, name, args, options, arrays, dtype):
+def observe(fw, name, args, options, arrays, dtype, device="cpu"):
     """Everything that can be seen of a layer in one call; where its mode matters, in two of training and one more."""
     rng = np.random.default_rng(1)
 
     def tensor(array, track=False):
         floating = array.dtype.kind == "f"
-        return fw.tensor(array.astype(dtype) if floating else array, requires_grad=track and floating)
+        return fw.tensor(array.astype(dtype) if floating else array, device=device, requires_grad=track and floating)
 
     options = {key: tensor(value) if isinstance(value, np.ndarray) else value for key, value in options.items()}
-    layer = getattr(fw.nn, name)(*args, **options).to(getattr(fw, dtype))
+    layer = getattr(fw.nn, name)(*args, **options).to(device, getattr(fw, dtype))
     drawn = {key: tensor(rng.normal(size=each.shape)) for key, each in layer.named_parameters()}
     layer.load_state_dict({**layer.state_dict(), **drawn})
     seen = {}
@@ -159,15 +159,16 @@ def observe(fw, name, args, options, arrays, dtype):
             "state": layer.state_dict(),
         }
         for group, tensors in groups.items():
-            seen |= {f"call {step}: {group} {key}": each.detach().numpy().copy() for key, each in tensors.items()}
+            seen |= {f"call {step}: {group} {key}": each.detach().cpu().numpy().copy() for key, each in tensors.items()}
     return seen
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("name", "args", "options", "arrays"), ROWS)
-def test_layer_agrees_with_pytorch(name, args, options, arrays):
+def test_layer_agrees_with_pytorch(name, args, options, arrays, device):
     for dtype, tolerance in (("float64", 1e-7), ("float32", 1e-4)):
-        ours, theirs = (observe(fw, name, args, options, arrays, dtype) for fw in (microdl, torch))
+        ours = observe(microdl, name, args, options, arrays, dtype, device)
+        theirs = observe(torch, name, args, options, arrays, dtype)
         assert list(ours) == list(theirs)
         for key, expected in theirs.items():
             scale = max(1, np.abs(expected[np.isfinite(expected)]).max(initial=0))
