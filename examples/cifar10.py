@@ -4,6 +4,7 @@
 """
 
 import argparse
+import importlib.util
 import sys
 from pathlib import Path
 
@@ -32,7 +33,9 @@ def parse_arguments():
     parser.add_argument("--lr", type=float, default=0.15, help="the peak learning rate (default: 0.15)")
     parser.add_argument("--device", default="cpu", help="cpu (the default) or cuda")
     parser.add_argument("--checkpoints", metavar="DIR", help="save progress here, and resume from it")
-    parser.add_argument("--out", type=Path, metavar="DIR", help="save model.safetensors and log.csv here")
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", help="save the model, its log and (given matplotlib) curves here"
+    )
     args = parser.parse_args()
     if min(args.width, args.epochs, args.batch_size) < 1:
         parser.error("--width, --epochs and --batch-size must be at least 1")
@@ -90,6 +93,8 @@ def main():
     if args.out and trainer.is_main:
         trained = {"model": model.state_dict(), "width": args.width, "classes": classes}
         microdl.save(trained, args.out / "model.safetensors")
+        if importlib.util.find_spec("matplotlib"):
+            history.plot(args.out / "curves.png")
     trainer.print(f"test accuracy: {history['val_accuracy'][-1]:.2%}")
 
 
