@@ -13,10 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from microdl.serialization._safetensors import MAX_DEPTH
+
 
 def unpickle(data: bytes, allowed: Mapping[str, Any], persistent_load: Callable[[Any], Any] | None = None) -> Any:
     """Load a pickle of plain values, NumPy numbers and the globals in `allowed`, keyed as "module.name"."""
-    _check_sizes(data)
+    _dry_run(data)
     table = {**_PLAIN_VALUES, **allowed}
 
     class Unpickler(pickle.Unpickler):
@@ -33,11 +35,29 @@ def unpickle(data: bytes, allowed: Mapping[str, Any], persistent_load: Callable[
     return Unpickler(io.BytesIO(data), encoding="latin1").load()  # Python 2 wrote bytes as strings
 
 
-def _check_sizes(data: bytes) -> None:
-    """The unpickler allocates what a length or memo index claims; this dry run fails first if the claim is false."""
+def _dry_run(data: bytes) -> None:
+    """Refuse what would harm the unpickler: a false size, which it allocates, or nesting that overflows its C stack."""
+    stacks: list[list[int]] = [[]]  # the depth of each value on the pickle's stack; every mark starts a new list
+    memo: dict[Any, int] = {}
     for opcode, argument, _ in pickletools.genops(data):
-        if opcode.name in ("PUT", "LONG_BINPUT", "FRAME") and (argument or 0) > len(data):
+        name, takes = opcode.name, opcode.stack_before
+        if name in ("PUT", "LONG_BINPUT", "FRAME") and (argument or 0) > len(data):
             raise ValueError(f"its pickle of {len(data):,} bytes claims a size of {argument:,}")
+        if name == "MARK":
+            stacks.append([])
+        elif name.endswith("PUT") or name == "MEMOIZE":
+            memo[len(memo) if argument is None else argument] = stacks[-1][-1]
+        elif name.endswith("GET") or name == "DUP":
+            stacks[-1].append(stacks[-1][-1] if name == "DUP" else memo[argument])
+        else:
+            marked = pickletools.markobject in takes
+            parts = stacks.pop() if marked else []
+            parts += [stacks[-1].pop() for _ in range(takes.index(pickletools.markobject) if marked else len(takes))]
+            container = parts.pop() if name.startswith(("APPEND", "SETITEM", "ADDITEMS", "BUILD")) else 0
+            depth = max(container, max(parts, default=-1) + 1)
+            if depth > MAX_DEPTH:
+                raise ValueError(f"its pickle nests more than {MAX_DEPTH} levels deep")
+            stacks[-1] += [depth] * len(opcode.stack_after)
 
 
 class _NumberType:

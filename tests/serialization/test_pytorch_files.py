@@ -119,3 +119,12 @@ def test_a_damaged_pickle_loads_or_is_named(tmp_path):
             assert "bad.pth" in str(error)
             refusals += 1
     assert refusals > 100
+
+
+def test_deep_nesting_is_refused_before_it_is_built(tmp_path):
+    with zipfile.ZipFile(tmp_path / "deep.pth", "w") as archive:
+        archive.writestr(
+            "deep/data.pkl", b"\x80\x02})" + b"\x85" * 1_000_000 + b"Ns."
+        )  # a tuple in a tuple... as a key
+    with pytest.raises(RuntimeError, match=r"deep\.pth.*nests more than 100"):
+        microdl.load(tmp_path / "deep.pth")
