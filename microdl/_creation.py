@@ -87,20 +87,21 @@ def like(input: Tensor, options: Any) -> Any:
     }
 
 
+def _is_nested(data: Any) -> bool:
+    """Whether `data` is a list or tuple of more than Python's own numbers."""
+    return isinstance(data, (list, tuple)) and not {*map(type, data)} <= {bool, int, float}
+
+
 def _plain(data: Any) -> Any:
-    """`data` with the tensors inside it as arrays."""
-    if is_tensor(data):
-        return values_of(data)
-    if isinstance(data, (list, tuple)) and data and not isinstance(data[0], (int, float)):
-        return [_plain(each) for each in data]
-    return data
+    """`data` with the tensors inside it as arrays. In a list, a tensor of one element counts as a number."""
+    if _is_nested(data):
+        return [_plain(each.view(()) if is_tensor(each) and each.numel() == 1 else each) for each in data]
+    return values_of(data) if is_tensor(data) else data
 
 
-def _holds_python_floats(data: Any) -> bool:
-    """Whether the data's float64 comes from Python numbers alone, and not from NumPy's or a tensor's type."""
-    if isinstance(data, (list, tuple)):
-        return all(map(_holds_python_floats, data[:1]))
-    return not isinstance(data, (np.ndarray, np.generic))
+def _holds_float64(data: Any) -> bool:
+    """Whether some of the data has that type of its own, as a Python float does not."""
+    return any(map(_holds_float64, data)) if _is_nested(data) else getattr(data, "dtype", None) == np.float64
 
 
 def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
@@ -111,7 +112,7 @@ def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
     if values.dtype.kind in "OSU":
         raise DTypeError(f"tensor needs numbers, got {values.dtype} from a {type(data).__name__}")
     usual = None
-    if options.get("dtype") is None and not (values.dtype == np.float64 and _holds_python_floats(data)):
+    if options.get("dtype") is None and (values.dtype != np.float64 or _holds_float64(data)):
         usual = _dtype.from_numpy_dtype(values.dtype.newbyteorder("=") if not values.dtype.isnative else values.dtype)
     return build("tensor", values.shape, lambda xp, dtype: np.array(values, dtype, order="C"), usual, **options)
 

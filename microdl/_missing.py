@@ -1,11 +1,14 @@
 """What to tell someone who reaches for a well-known PyTorch name that microdl lacks."""
 
+import fnmatch
+import sys
 from collections.abc import Callable
 from typing import NoReturn
 
 _SEQUENCES = "microdl is for convolutional networks; use nn.Conv1d, or build it from nn.Linear, matmul and softmax"
+_BATCHES = "give the function a batch, or call it in a loop"
 
-# For each module, the advice for a group of names. A name ending in "*" stands for all that start so.
+# For each module, the advice for a group of names. A "*" stands for any letters.
 _ADVICE = {
     "microdl": {
         "hub": "download the weights yourself and read them with microdl.load(path)",
@@ -29,7 +32,13 @@ _ADVICE = {
         "aminmax": "use amin and amax",
         "logit": "use log(x / (1 - x))",
         "_foreach_*": "call the method on each tensor in a loop",
-        "vmap": "give the function a batch, or call it in a loop",
+        "vmap": _BATCHES,
+    },
+    "microdl.autograd": {"forward_ad": "use microdl.func.jvp", "profiler": "use microdl.profile"},
+    "microdl.func": {"vmap": _BATCHES},
+    "microdl.linalg": {
+        "solve": "use inv, or cholesky and microdl.cholesky_solve",
+        "svd* qr lstsq eig eigvals* slogdet matrix_*": "use eigh, pinv or norm, or numpy.linalg on tensor.numpy()",
     },
     "microdl.nn": {
         "RNN* LSTM* GRU* Transformer* MultiheadAttention CTCLoss": _SEQUENCES,
@@ -72,13 +81,16 @@ _ADVICE = {
 }
 
 
+def _advice(module: str, name: str) -> str:
+    for patterns, advice in _ADVICE.get(module, {}).items():
+        if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns.split()):
+            return f": {advice}"
+    return ""
+
+
 def missing(module: str, name: str) -> AttributeError:
     """The error for a name that is not in a module, with advice if there is any."""
-    message = f"module {module!r} has no attribute {name!r}"
-    for patterns, advice in _ADVICE.get(module, {}).items():
-        if any(name.startswith(each[:-1]) if each.endswith("*") else name == each for each in patterns.split()):
-            return AttributeError(f"{message}: {advice}")
-    return AttributeError(message)
+    return AttributeError(f"module {module!r} has no attribute {name!r}{_advice(module, name)}")
 
 
 def reporter(module: str) -> Callable[[str], NoReturn]:
@@ -88,3 +100,16 @@ def reporter(module: str) -> Callable[[str], NoReturn]:
         raise missing(module, name)
 
     return report
+
+
+class _ImportReporter:
+    """Asked last for a module, it gives the same advice for `import microdl.hub` and `from microdl.nn import LSTM`."""
+
+    @staticmethod
+    def find_spec(path: str, *args: object) -> None:
+        module, _, name = path.rpartition(".")
+        if advice := _advice(module, name):
+            raise ModuleNotFoundError(f"{module} has no {name!r}{advice}")
+
+
+sys.meta_path.append(_ImportReporter)

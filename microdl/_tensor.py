@@ -430,6 +430,7 @@ class Tensor(Variable):
     diag = selection.diag
     diag_embed = selection.diag_embed
     diagonal = selection.diagonal
+    fill_diagonal_ = selection.fill_diagonal_
     masked_select = selection.masked_select
     nonzero = selection.nonzero
     repeat_interleave = selection.repeat_interleave
@@ -473,7 +474,7 @@ class Tensor(Variable):
     soft_nll = reduce.soft_nll
 
     # Matrices
-    addmm = matmul.addmm
+    addmm, addmm_ = with_in_place(matmul.addmm)
     baddbmm = matmul.baddbmm
     bmm = matmul.bmm
     cross = matmul.cross

@@ -46,6 +46,7 @@ def test_speed_switches_leave_a_training_step_as_it_was():
     ("module", "name", "advice"),
     [
         (microdl, "jit", "ir.trace"),
+        (microdl.autograd, "forward_ad", "func.jvp"),
         (microdl, "hub", "microdl.load"),
         (nn, "LazyLinear", "input size"),
         (nn.functional, "upsample_nearest", "interpolate"),
@@ -58,3 +59,17 @@ def test_a_missing_name_comes_with_advice(module, name, advice):
     assert not hasattr(module, name)
     with pytest.raises(AttributeError, match=advice):
         getattr(module, name)
+
+
+@pytest.mark.parametrize(
+    ("statement", "advice"),
+    [
+        ("import microdl.multiprocessing as mp", "mpiexec"),
+        ("from microdl.utils.tensorboard import SummaryWriter", "CSVLogger"),
+        ("from microdl.nn import LSTM", "Conv1d"),
+        ("from microdl.nn import Nonsense", "cannot import name 'Nonsense'"),
+    ],
+)
+def test_a_failed_import_comes_with_advice(statement, advice):
+    with pytest.raises(ImportError, match=advice):
+        exec(statement)

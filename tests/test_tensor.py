@@ -142,3 +142,17 @@ def ones(*shape, **options):
 def test_errors_name_the_op_and_what_arrived(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: x & x, r"bitwise_and cannot take input \(2, 3\) of microdl.float32"),
+        (lambda x: x.byte() + 300, "add cannot take .*uint8.*300"),
+        (lambda x: microdl.nn.functional.batch_norm(x, None, None, [1, 2, 3], None, True), "batch_norm .*weight: list"),
+        (lambda x: microdl.nn.Conv2d(3, 8 / 2, 3), r"Conv2d needs integers, got \(4.0, 3, 3, 3\)"),
+    ],
+)
+def test_a_wrong_type_is_refused_by_name(call, message):
+    with pytest.raises(TypeError, match=message):
+        call(microdl.ones(2, 3))

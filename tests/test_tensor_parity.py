@@ -10,6 +10,9 @@ import microdl
 torch = pytest.importorskip("torch")
 
 EXPRESSIONS = """
+t.tensor([t.ones(1), t.zeros(1)]); t.tensor([np.int64(1), 2.5]); t.tensor([1.0, np.float64(2)]); t.tensor([0, x.sum()])
+x[[[0, 1], [1, 2]]]; x[[slice(None), slice(0, 2)]]; x[[t.tensor(0), t.tensor(1)]]; t.where((x > 0).byte(), x, -x)
+t.full((300_000,), 0.1).cumsum(0); x.norm(np.int64(3)); x[0].fill_diagonal_(7); x[0, :, :3].addmm_(x[1], x[1].T, beta=2)
 t.tensor([1, 2.5]); t.tensor([[True], [False]]); t.tensor(3); t.tensor([]); t.tensor(np.arange(3.0)); t.tensor(range(3))
 t.tensor([x[0, 0, 0], x[1, 1, 1]]); t.tensor([np.float32(1)]); t.tensor([np.float64(1), 2.0])
 t.tensor([1], dtype=float); t.tensor([np.ones(2), np.ones(2)]); t.as_tensor([1, 2], dtype=t.half)

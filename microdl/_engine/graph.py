@@ -93,6 +93,8 @@ class OpNode(Node):
             values[plan.arity] = _twin(result)
         self.values: list[Any] | None = values
         self.guards = [(place, values[place]._memory, values[place]._memory.version) for place in kept]
+        if plan.gated_kernel is not None:
+            self.writes = self.count_writes()
         if plan.op.gate is not None and not (args[0]._memory.writes or args[0]._generation):
             self.gate = plan.op.gate(*args[1:])
         result._node, result._requires_grad = self, True
@@ -103,6 +105,10 @@ class OpNode(Node):
     def release(self) -> None:
         if self.guards:
             self.values = None
+
+    def count_writes(self) -> int:
+        """How often what it saved has been written to, through `.data` too."""
+        return sum([memory.writes for _, memory, _ in self.guards])
 
     def before_write(self) -> None:
         place = self.plan.arity

@@ -100,7 +100,11 @@ class Op:
             else:
                 arrays.append(arg)
                 signature.append(type(arg) if self.elementwise else arg)
-        plan = self._plans.get(key := tuple(signature))
+        try:
+            plan = self._plans.get(key := tuple(signature))
+        except TypeError:
+            found = ", ".join(f"{self.parameter_at(place)}: {type(arg).__name__}" for place, arg in enumerate(args))
+            raise TypeError(f"{self.name} takes no list or array in place of a Tensor or tuple, got {found}") from None
         if plan is None:
             if (converted := self.convert(args)) is not args:
                 return self.prepare(converted)

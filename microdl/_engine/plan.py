@@ -106,7 +106,10 @@ class Plan:
                 raise DTypeError(f"{op.name} has no {self.backend.name} kernel for {self._describe_operands()}")
             call = self.backend.elementwise if op.elementwise else operator.call
             into = {"out": out} if out is not None and op.takes_out else {}
-            result = call(op.kernel, xp, *arrays, **into)
+            try:
+                result = call(op.kernel, xp, *arrays, **into)
+            except (TypeError, OverflowError) as error:  # NumPy's refusal of a type, or of a number beyond its range
+                raise DTypeError(f"{op.name} cannot take {self._describe_operands()}: {error}") from error
         return self.result_backend.xp.asarray(result, self.dtype.numpy)
 
     @functools.cached_property

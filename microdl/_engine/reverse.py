@@ -74,13 +74,16 @@ class _Walk:
                 self._send(edge, result, owned=new and 0 not in result._array.strides)
 
     def _fusable_edge(self, clamp: Node) -> OpNode | None:
-        """The node before a clamp, if one kernel can do both and nothing else adds to or reads the gradient between."""
+        """The node before a clamp, if one kernel can do both and nothing else adds to or reads the gradient between.
+
+        That kernel recomputes what was clamped, so the values that it came from must be untouched.
+        """
         node = clamp.edges[0]
         if not isinstance(node, OpNode) or node.plan.gated_kernel is None or runs_rules():
             return None
         shared = id(node) in self.pending or (self.queue and self.queue[0][1].order > node.order)
         watched = node.hooks or node.retainer is not None or id(node) in (self.targets or ())
-        return None if shared or watched else node
+        return None if shared or watched or node.count_writes() != node.writes else node
 
     def _send(self, edge: Node | Tensor, gradient: Any, owned: bool) -> None:
         if self.needed is not None and id(edge) not in self.needed:

@@ -151,4 +151,5 @@ def replace_data(tensor: Tensor, source: Tensor) -> None:
     if (old.shape, old.dtype, tensor._backend) != (new.shape, new.dtype, source._backend):
         tensor._memory.version += 1  # nodes that saved it were planned for the old array
     tensor._generation += 1
+    tensor._memory.writes += 1
     tensor._array, tensor._backend, tensor._view = new, source._backend, None

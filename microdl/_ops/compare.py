@@ -89,6 +89,8 @@ def where(condition: Tensor, input: Tensor | float | None = None, other: Tensor 
         if input is not other:
             raise TypeError("where needs both input and other, or neither")
         return condition.nonzero(as_tuple=True)
+    if is_tensor(condition) and condition.dtype is _dtype.uint8:  # the masks of older programs
+        condition = condition.bool()
     check_mask("where", condition)
     if not is_tensor(input) and not is_tensor(other):
         input = condition.new_full((), input, dtype=result_type(input, other))

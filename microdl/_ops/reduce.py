@@ -37,9 +37,13 @@ def picked(input: Shape, axes: Shape, keepdim: bool = True) -> Shape:
     return reduced(input, axes, keepdim)
 
 
+def _accumulator(input: Array) -> Any:
+    # NumPy often adds one element at a time, which float32 cannot bear.
+    return "float64" if input.dtype.kind == "f" else input.dtype
+
+
 def _sum_kernel(xp: Any, input: Array, axes: Shape, keepdim: bool) -> Array:
-    # NumPy adds along outer axes one element at a time, which float32 cannot bear.
-    return input.sum(axes, "float64" if input.dtype.kind == "f" else input.dtype, keepdims=keepdim)
+    return input.sum(axes, _accumulator(input), keepdims=keepdim)
 
 
 def _extreme_rule(g: Tensor, input: Tensor, result: Tensor, axes: Shape) -> Tensor:
@@ -67,7 +71,7 @@ _amax = general("amax", lambda xp, input, axes, keepdim: input.max(axes, keepdim
 _amin = general("amin", lambda xp, input, axes, keepdim: input.min(axes, keepdims=keepdim), picked, input=_extreme_rule)
 _norm = general("norm", _norm_kernel, reduced, floating=True, input=_norm_rule)
 _cumsum = linear(
-    "cumsum", lambda xp, input, axis: input.cumsum(axis), same_shape,
+    "cumsum", lambda xp, input, axis: input.cumsum(axis, _accumulator(input)), same_shape,
     input=lambda g, axis: _cumsum(g.flip(axis), axis).flip(axis),
 )  # fmt: skip
 

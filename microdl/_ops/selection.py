@@ -73,6 +73,14 @@ def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Te
     return _diagonal(input.movedim((dim1, dim2), (-2, -1)), offset)
 
 
+def fill_diagonal_(input: Tensor, fill_value: float) -> Tensor:
+    """Set the main diagonal of a matrix."""
+    if input.ndim != 2:
+        raise ShapeError(f"fill_diagonal_ needs a matrix, got shape {tuple(input.shape)}")
+    _diagonal(input, 0).fill_(fill_value)
+    return input
+
+
 @public
 def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
     """Square matrices with the last axis of `input` on a diagonal."""

@@ -36,6 +36,13 @@ def _item(item: Any, tensor: Tensor) -> Any:
     return item.to(tensor.device)
 
 
+def _is_several(key: Any) -> bool:
+    """Whether the key has a part for each axis. As in PyTorch, so has a short list that holds more than numbers."""
+    if isinstance(key, list) and len(key) < 32:
+        return not all(isinstance(item, (int, float, np.generic)) for item in key)
+    return isinstance(key, tuple)
+
+
 def _axes_used(item: Any) -> int:
     if item is None or item is ... or isinstance(item, bool):
         return 0
@@ -45,7 +52,7 @@ def _axes_used(item: Any) -> int:
 def _split(tensor: Tensor, key: Any) -> tuple[Tensor, int, list[Tensor]]:
     """The view that the key's slices select, and the index tensors for its adjacent axes from a first one."""
     shape = tensor._array.shape
-    items = [_item(item, tensor) for item in (key if isinstance(key, tuple) else (key,))]
+    items = [_item(item, tensor) for item in (key if _is_several(key) else (key,))]
     skipped = len(shape) - sum(map(_axes_used, items))
     if skipped < 0 or sum(item is ... for item in items) > 1:
         raise IndexError(f"too many indices for a tensor of shape {shape}")

@@ -1,5 +1,6 @@
 """Differentiation: gradients on demand, operations of your own, and checks on both."""
 
+from microdl import _missing
 from microdl._engine import enable_grad, inference_mode, no_grad, set_grad_enabled
 from microdl.autograd import function, functional
 from microdl.autograd._anomaly import detect_anomaly, set_detect_anomaly
@@ -13,3 +14,4 @@ __all__ = [
     "functional", "grad", "gradcheck", "gradgradcheck", "inference_mode", "no_grad", "set_detect_anomaly",
     "set_grad_enabled",
 ]  # fmt: skip
+__getattr__ = _missing.reporter(__name__)

@@ -200,3 +200,12 @@ def test_swapped_data_never_reaches_a_native_kernel(other):
     x.data = other
     with pytest.raises(RuntimeError, match="modified"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize("change", [lambda bias: bias.data.sub_(9), lambda bias: setattr(bias, "data", bias.data - 9)])
+def test_a_relu_remembers_what_it_let_through_when_the_norm_before_it_changes(change):
+    norm = microdl.nn.BatchNorm1d(1)
+    y = norm(microdl.tensor([[-1.0], [1.0], [2.0]])).relu()
+    change(norm.bias)
+    y.sum().backward()
+    assert norm.bias.grad.item() == 2

@@ -8,6 +8,8 @@ from typing import Any
 from microdl._creation import empty
 from microdl._device import DeviceLike
 from microdl._dtype import dtype as DType
+from microdl._errors import ShapeError
+from microdl._size import integers
 from microdl._tensor import Tensor
 from microdl.nn import functional as F
 from microdl.nn import init
@@ -29,6 +31,8 @@ class _Weighted(Module):
     """A layer with a weight (outputs, inputs, ...) and perhaps a bias."""
 
     def _make_parameters(self, shape: tuple[int, ...], biases: int | None, **factory: Any) -> None:
+        if min(integers(name := type(self).__name__, shape)) < 0:
+            raise ShapeError(f"{name} needs sizes of at least 0, got a weight of shape {shape}")
         self.weight = Parameter(empty(shape, **factory))
         self.register_parameter("bias", None if biases is None else Parameter(empty(biases, **factory)))
         self.reset_parameters()
