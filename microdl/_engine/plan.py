@@ -109,6 +109,8 @@ class Plan:
             try:
                 result = call(op.kernel, xp, *arrays, **into)
             except (TypeError, OverflowError) as error:  # NumPy's refusal of a type, or of a number beyond its range
+                if not op.elementwise:
+                    raise
                 raise DTypeError(f"{op.name} cannot take {self._describe_operands()}: {error}") from error
         return self.result_backend.xp.asarray(result, self.dtype.numpy)
 

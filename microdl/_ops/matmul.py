@@ -49,7 +49,7 @@ _linear = bilinear(
 
 
 def _as_rows(input: Tensor) -> Tensor:
-    return input.view(math.prod(input.shape[:-1]), input.size(-1))
+    return input.reshape(math.prod(input.shape[:-1]), input.size(-1))
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

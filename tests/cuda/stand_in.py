@@ -41,9 +41,9 @@ CONSTRUCTORS = {
     "zeros": "shape, dtype",
 }  # fmt: skip
 METHODS = {
-    "all": "", "any": "", "argmax": "axis, *, keepdims", "argmin": "axis, *, keepdims", "cumsum": "axis",
+    "all": "", "any": "", "argmax": "axis, *, keepdims", "argmin": "axis, *, keepdims",
     "max": "axis, *, keepdims", "min": "axis, *, keepdims", "sum": "axis, dtype, *, keepdims=False",
-    "take": "indices, axis", "fill": "value",
+    "cumsum": "axis, dtype", "take": "indices, axis", "fill": "value",
 }  # fmt: skip
 VIEW_METHODS = {
     "astype": "dtype", "copy": "order='C'", "diagonal": "offset, axis1, axis2", "reshape": "*shape", "squeeze": "axis",

@@ -209,3 +209,11 @@ def test_a_relu_remembers_what_it_let_through_when_the_norm_before_it_changes(ch
     change(norm.bias)
     y.sum().backward()
     assert norm.bias.grad.item() == 2
+
+
+def test_a_residual_may_be_added_in_place_around_a_linear_layer_over_channels():
+    x, weight = microdl.ones(2, 2, 3, 3, requires_grad=True), microdl.ones(2, 2, requires_grad=True)
+    y = hidden(x)
+    y += microdl.nn.functional.linear(y.permute(0, 2, 3, 1), weight).permute(0, 3, 1, 2)
+    y.sum().backward()
+    assert (x.grad == 3).all() and (weight.grad == 18).all()
