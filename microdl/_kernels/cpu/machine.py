@@ -13,7 +13,7 @@ def load_runtime() -> None:
     """
     ours = not os.environ.keys() & {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"}
     if ours:
-        os.environ["GOMP_SPINCOUNT"] = "2000"  # some tens of microseconds: the gap between two ops
+        os.environ["GOMP_SPINCOUNT"] = "20000"  # long enough to bridge the Python between two ops
     try:
         importlib.import_module("microdl._kernels.cpu.runtime")
     except ModuleNotFoundError as error:
