@@ -193,7 +193,7 @@ void pick(const Matrix* source, const Matrix* target, Index rows, const int* pic
         const Index readable = (rows - i) * source->row_step / sizeof(T);
         for (Index j = 0; j < columns; j += L) {
             const int first = picks[j];
-            Vector<T> picked;
+            Vector<T> picked{};
             if (VECTOR_BYTES > 16 && picks[j + L - 1] < first + L && first + L <= readable) {  // a load and a shuffle
                 const auto lanes = load<int, 4 * L>(picks + j) - first;
                 picked = permute(load(from + first), __builtin_convertvector(lanes, decltype(picked < 0)));
