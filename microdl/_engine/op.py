@@ -81,9 +81,9 @@ class Op:
         """The name of an argument; the last name covers any number of them."""
         return self.parameters[min(place, len(self.parameters) - 1)]
 
-    def apply(self, args: tuple[Any, ...], out: Tensor | None = None) -> tuple[Tensor, ...]:
-        """Compute the result, in the memory of `out` if that is given, and return it with the extras."""
-        return self.run(*self.prepare(args), out)
+    def apply(self, args: tuple[Any, ...]) -> tuple[Tensor, ...]:
+        """Compute the result, and return it with the extras."""
+        return self.run(*self.prepare(args))
 
     def prepare(self, args: tuple[Any, ...]) -> tuple[Plan, tuple[Any, ...], list[Any], bool]:
         """The plan, the arguments it applies to, their arrays, and whether any of them requires a gradient."""
@@ -120,7 +120,7 @@ class Op:
     def run(
         self, plan: Plan, args: tuple[Any, ...], arrays: list[Any], tracked: bool, out: Tensor | None = None
     ) -> tuple[Tensor, ...]:
-        """Compute a prepared call, under the eyes of the observer if there is one."""
+        """Compute a prepared call, in the memory of `out` if that is given, and let the observer see it."""
         recording = tracked and plan.differentiable and state.grad_enabled
         if state.observer is None:
             return self.compute(plan, args, arrays, recording, out)
