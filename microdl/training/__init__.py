@@ -2,9 +2,9 @@
 
 from microdl.training._callbacks import EMA, BestModel, Callback, CSVLogger, EarlyStopping
 from microdl.training._feed import steps_per_epoch
+from microdl.training._guard import NonFiniteError
 from microdl.training._history import History
 from microdl.training._metrics import accuracy
-from microdl.training._stepping import NonFiniteError
 from microdl.training._trainer import Trainer
 
 __all__ = [

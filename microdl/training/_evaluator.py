@@ -79,7 +79,7 @@ class Evaluator:
                     break
                 if samples:
                     averages.add(as_values(self.eval_step(moved(batch, self.device)), "eval_step"), samples)
-                progress.advance(1, samples * current_job().size, averages)
+                progress.advance(1, samples * current_job().size, averages.local_means)
         if not any(current_job().gather(seen, "finishing an evaluation")):
             raise ValueError(f"the data to evaluate is empty: {WHY_EMPTY}")
         return averages.means()

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Self
 
-from microdl.training._metrics import Averages
-
-_BAR_SECONDS = 0.25  # reading the averages waits for the device, so it is not done at every step
+_BAR_SECONDS = 0.25  # reading the means waits for the device, so it is not done at every step
 _LOG_SECONDS = 60.0
 
 
@@ -43,7 +41,7 @@ class Progress:
         """The images that all ranks have taken a second."""
         return f"{self._samples / (time.perf_counter() - self._started):.0f} img/s"
 
-    def advance(self, batches: int, samples: int, averages: Averages) -> None:
+    def advance(self, batches: int, samples: int, read_means: Callable[[], Mapping[str, float]]) -> None:
         """Count some batches, and report if it is time to."""
         first = self._samples == 0
         self._done += batches
@@ -51,7 +49,7 @@ class Progress:
         waited = time.perf_counter() - self._reported
         if self._shown and (waited > _LOG_SECONDS if self._bar.disable else first or waited > _BAR_SECONDS):
             self._reported += waited
-            status = f"{describe(averages.local_means())}  {self.speed()}"
+            status = f"{describe(read_means())}  {self.speed()}"
             if self._bar.disable:
                 print(f"{self._title}  batch {self._done}/{self._total or '?'}  {status}", flush=True)
             else:

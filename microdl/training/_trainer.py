@@ -11,7 +11,7 @@ from itertools import islice
 from typing import Any
 
 from microdl._device import DeviceLike
-from microdl._engine import array_of, enable_grad, wrap
+from microdl._engine import enable_grad
 from microdl._random import get_rng_state, manual_seed, set_rng_state
 from microdl._tensor import Tensor
 from microdl.distributed._job import current_job
@@ -23,10 +23,12 @@ from microdl.training._callbacks import Callback
 from microdl.training._checkpoint import Checkpoint, Position, random_state, set_random_state
 from microdl.training._evaluator import Evaluator
 from microdl.training._feed import WHY_EMPTY, Feed, Part, moved
+from microdl.training._guard import Guard, NonFiniteError
 from microdl.training._history import History
 from microdl.training._metrics import Averages, Metrics, Values, as_values
 from microdl.training._progress import Progress, describe
-from microdl.training._stepping import NonFiniteError, Schedules, Step
+from microdl.training._schedules import Schedules
+from microdl.training._stepping import Step
 from microdl.utils.data._seeding import derive_seed
 
 
@@ -82,6 +84,7 @@ class Trainer(Evaluator):
         self._position, self._averages = Position(), Averages()
         self._fits = 0  # calls of `fit` that have returned
         self._step: Step | None = None
+        self._guard = Guard()
         self._copy_model()
 
     # What a subclass overrides, and what it and the callbacks call
@@ -209,29 +212,26 @@ class Trainer(Evaluator):
                 self._schedules.after_step()
                 self._notify("on_step_end")
                 position.seconds += time.perf_counter() - started
-                progress.advance(batches, samples, self._averages)
+                progress.advance(batches, samples, self._means_so_far)
                 self._stop_if_signalled()
         if position.batch == 0:
             raise ValueError(f"the training data is empty in {title}: {WHY_EMPTY}")
         return progress.speed()
 
     def _take_step(self, window: list[Part], samples: int) -> None:
-        step = self._step = Step(f"step {self.step + 1} (epoch {self.epoch + 1})", self._clip_grad_norm)
-        buffers = [(buffer, array_of(buffer).copy()) for buffer in self.model.buffers()]
+        name = f"step {self.step + 1} (epoch {self.epoch + 1})"
+        step = self._step = Step(name, self._guard, self._clip_grad_norm)
         try:
-            for step.batch, part in enumerate(window):
-                step.weight, step.last = part.samples / samples, part is window[-1]
-                with enable_grad():
-                    values = self.train_step(moved(part.batch, self.device))
-                values = as_values(values, "train_step")
-                if not step.optimized:
-                    self._check_own_step(step, values)
-                if part.samples:
-                    self._averages.add(values, part.samples)
-        except NonFiniteError:
-            for buffer, before in buffers:  # batch norm has already taken the batch in
-                buffer.detach().copy_(wrap(before, buffer._backend))
-            raise
+            with self._guard.keeping(self.model.buffers()):  # batch norm takes a batch in before its loss is known
+                for step.batch, part in enumerate(window):
+                    step.weight, step.last = part.samples / samples, part is window[-1]
+                    with enable_grad():
+                        values = self.train_step(moved(part.batch, self.device))
+                    values = as_values(values, "train_step")
+                    if not step.optimized:
+                        self._check_own_step(step, values)
+                    if part.samples:
+                        self._averages.add(values, part.samples)
         finally:
             self._step = None
 
@@ -241,7 +241,11 @@ class Trainer(Evaluator):
             raise RuntimeError("with MPI, accumulate or clip_grad_norm, train_step must call self.optimize(loss)")
         for name, value in values.items():
             if "loss" in name:
-                step.check(name, float(value.detach() if isinstance(value, Tensor) else value))
+                self._guard.check(name, step.name, value)
+
+    def _means_so_far(self) -> dict[str, float]:
+        self._guard.read()
+        return self._averages.local_means()
 
     def _finish_epoch(self, val: Feed | None, title: str, speed: str) -> None:
         position, started = self._position, time.perf_counter()
@@ -286,6 +290,7 @@ class Trainer(Evaluator):
 
     def _check_weights(self) -> None:
         """A finite loss can still have an infinite gradient, and the weights it spoils must not be saved."""
+        self._guard.read()
         for name, parameter in self.model.named_parameters():
             if not parameter.detach().isfinite().all():
                 raise NonFiniteError(f"{name} is not finite after step {self.step}, so training stops without saving")

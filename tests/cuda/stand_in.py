@@ -28,9 +28,10 @@ SPECIAL = ["erf", "erfc", "erfinv", "ndtr"]
 # Each of these needs an array of the device as its first argument.
 FUNCTIONS = {
     "all": "a", "argsort": "a, axis, kind", "ascontiguousarray": "a, dtype=None", "clip": "a, a_min, a_max",
-    "concatenate": "tup, axis", "round": "a, decimals", "take_along_axis": "a, indices, axis",
-    "where": "condition, x, y", "may_share_memory": "a, b", "linalg.cholesky": "a", "linalg.det": "a",
-    "linalg.eigh": "a", "linalg.inv": "a", "linalg.slogdet": "a", "linalg.svd": "a, full_matrices",
+    "concatenate": "tup, axis", "copyto": "dst, src, *, where", "round": "a, decimals",
+    "take_along_axis": "a, indices, axis", "where": "condition, x, y", "may_share_memory": "a, b",
+    "linalg.cholesky": "a", "linalg.det": "a", "linalg.eigh": "a",
+    "linalg.inv": "a", "linalg.slogdet": "a", "linalg.svd": "a, full_matrices",
 }  # fmt: skip
 VIEWS = {
     "broadcast_to": "array, shape", "flip": "a, axis", "moveaxis": "a, source, destination", "ix_": "*args",

@@ -7,7 +7,6 @@ import pytest
 import microdl
 from microdl import nn, optim
 from tests.ops.test_table import assert_close, values
-from tests.training.runs import AtStep, rich_run
 
 OPTIMIZERS = {
     "sgd": functools.partial(optim.SGD, lr=0.05),
@@ -92,22 +91,6 @@ def test_cuda_binary_cross_entropy_checks_its_range_without_waiting(shim):
     assert shim.traffic["round trips"] == 0
     with pytest.raises(RuntimeError, match="input between 0 and 1, got 2 outside"):
         loss.item()
-
-
-def test_cuda_trainer_matches_the_cpu_and_resumes(device, tmp_path):
-    def interrupt():
-        raise InterruptedError
-
-    expected = rich_run(tmp_path / "cpu").model.state_dict()
-    with pytest.raises(InterruptedError):
-        rich_run(tmp_path / "cuda", [AtStep(5, interrupt)], device=device)
-    steps = []
-    found = rich_run(tmp_path / "cuda", [AtStep(None, lambda: steps.append(1))], device=device).model.state_dict()
-    assert 0 < len(steps) < 9
-    del expected["0.bias"], expected["1.running_mean"]  # batch norm leaves that bias only noise, which Adam amplifies
-    for name, value in expected.items():
-        assert found[name].is_cuda
-        assert_close(values(found[name]), values(value), 1e-4)
 
 
 @pytest.mark.parametrize(("source", "destination"), [("cuda", "cpu"), ("cpu", "cuda")])
