@@ -1,7 +1,12 @@
-"""Write docs/api.md from the package's `__all__` lists and docstrings: `python docs/make_api.py`."""
+"""Write docs/api.md from the package's `__all__` lists and docstrings: `python docs/make_api.py`.
+
+The page is also the list of what has been released, so this refuses to drop a name or to change an argument.
+"""
 
 import enum
 import inspect
+import itertools
+import re
 from pathlib import Path
 
 import microdl
@@ -103,5 +108,32 @@ def render():
     )
 
 
+def signatures(page):
+    """The arguments of each name on a page, by its full path."""
+    found = {}
+    for heading, indent, name, arguments in re.findall(r"^## (\S+)|^( *)- `(\w+)(?:\((.*?)\))?`", page, re.MULTILINE):
+        if heading:
+            module = owner = heading
+            continue
+        path = f"{owner if indent else module}.{name}"
+        owner = owner if indent else path
+        found[path] = arguments.split(", ") if arguments else []
+    return found
+
+
+def withdrawn(old_page, new_page):
+    """The names that are gone, or that have lost, renamed or moved an argument or changed a default."""
+
+    def still_takes(old, new):
+        positional = list(itertools.takewhile(lambda each: not each.startswith("*"), old))
+        return new is not None and new[: len(positional)] == positional and set(old) <= set(new)
+
+    current = signatures(new_page)
+    return [path for path, arguments in signatures(old_page).items() if not still_takes(arguments, current.get(path))]
+
+
 if __name__ == "__main__":
-    PAGE.write_text(render(), encoding="utf-8")
+    text = render()
+    if lost := withdrawn(PAGE.read_text(encoding="utf-8"), text):
+        raise SystemExit(f"released names and arguments must stay as they are: {', '.join(lost)}")
+    PAGE.write_text(text, encoding="utf-8")

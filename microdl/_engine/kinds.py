@@ -59,7 +59,7 @@ class pointwise(general):
             super().__init__(name, ufunc, shape_rule, [each for each in rules if each not in _SETTINGS], **rules)
         else:
             super().__init__(name, kernel, shape_rule, **rules)
-        self.__doc__ = f"{name}({', '.join(self.parameters)}): {doc}"
+        self.__doc__ = doc and f"{name}({', '.join(self.parameters)}): {doc}"
 
     def convert(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         if len(args) != len(self.parameters):

@@ -6,20 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from microdl._engine import is_tensor, pointwise, result_type
 from microdl._errors import ShapeError
-from microdl._ops.conventions import public, scalar_may_lead
+from microdl._ops.conventions import declared_in, flat, public, scalar_may_lead
 
 if TYPE_CHECKING:
     from microdl._tensor import Tensor
-
-__all__ = [
-    "abs", "add", "addcdiv", "addcmul", "ceil", "div", "floor", "floor_divide", "fmod", "frac", "lerp", "mul", "neg",
-    "pow", "reciprocal", "remainder", "round", "rsqrt", "sign", "sqrt", "square", "sub", "true_divide", "trunc",
-]  # fmt: skip
-
-
-def flat(g: Tensor) -> Tensor:
-    """The rule of a function that is constant between its jumps."""
-    return g.new_zeros(g.shape)
 
 
 plus = pointwise("add", "add", input=lambda g: g, other=lambda g: g)
@@ -145,3 +135,7 @@ def lerp(input: Tensor, end: Tensor, weight: Tensor | float) -> Tensor:
     if not is_tensor(weight) and weight >= 0.5:
         return end - (end - input) * (1 - weight)  # measured from the nearer end, so that a weight of 1 is exact
     return input + (end - input) * weight
+
+
+if not TYPE_CHECKING:
+    __all__ = declared_in(globals())

@@ -7,17 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from microdl import _dtype
 from microdl._engine import is_tensor, pointwise, result_type
-from microdl._errors import DTypeError, ShapeError
-from microdl._ops.conventions import public
+from microdl._errors import ShapeError
+from microdl._ops.conventions import check_mask, declared_in, public
 
 if TYPE_CHECKING:
     from microdl._tensor import Tensor
-
-__all__ = [
-    "allclose", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "clamp", "clamp_max", "clamp_min", "eq",
-    "equal", "ge", "gt", "isclose", "isfinite", "isinf", "isnan", "le", "logical_and", "logical_not", "logical_or",
-    "logical_xor", "lt", "masked_fill", "maximum", "minimum", "nan_to_num", "ne", "where",
-]  # fmt: skip
 
 
 def _test(name: str, ufunc: str, doc: str, operands: tuple[str, ...] = ("input", "other")) -> pointwise:
@@ -74,12 +68,6 @@ clamp_max = pointwise(
     "clamp_max", "minimum", "input, lowered to max where it is higher.",
     input=lambda g, input, max: _where(input <= max, g, 0), max=lambda g, input, max: _where(input > max, g, 0),
 )  # fmt: skip
-
-
-def check_mask(name: str, mask: Any) -> None:
-    """Refuse anything but a bool Tensor."""
-    if not is_tensor(mask) or mask.dtype is not _dtype.bool:
-        raise DTypeError(f"{name} needs a bool Tensor as its mask, got {getattr(mask, 'dtype', type(mask).__name__)}")
 
 
 @public
@@ -145,3 +133,7 @@ def allclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-
 def equal(input: Tensor, other: Tensor) -> bool:
     """Whether the two have the same shape and elements."""
     return input.shape == other.shape and bool((input == other).all())
+
+
+if not TYPE_CHECKING:
+    __all__ = declared_in(globals())

@@ -1,4 +1,4 @@
-"""What PyTorch's functions have in common: `out=`, NumPy's spellings of keywords, and in-place forms."""
+"""What the op families have in common: stock rules, `out=`, NumPy's spellings of keywords, and in-place forms."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
-from microdl._dtype import can_cast
-from microdl._engine import is_tensor, state
+from microdl import _dtype
+from microdl._engine import is_tensor, pointwise, state
 from microdl._engine.op import positional
 from microdl._errors import DTypeError, ShapeError
+from microdl._size import Shape
 
 if TYPE_CHECKING:
     from microdl._tensor import Tensor
@@ -18,6 +19,35 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 _NUMPY_SPELLINGS = {"axis": "dim", "keepdims": "keepdim"}
+
+
+def same_shape(input: Shape, *options: Any) -> Shape:
+    """The shape rule of an op that keeps its input's shape."""
+    return input
+
+
+def flat(g: Tensor) -> Tensor:
+    """The derivative rule of a function that is constant between its jumps."""
+    return g.new_zeros(g.shape)
+
+
+def check_mask(name: str, mask: Any) -> None:
+    """Refuse anything but a bool Tensor."""
+    if not is_tensor(mask) or mask.dtype is not _dtype.bool:
+        raise DTypeError(f"{name} needs a bool Tensor as its mask, got {getattr(mask, 'dtype', type(mask).__name__)}")
+
+
+def declared_in(namespace: dict[str, Any]) -> list[str]:
+    """The `__all__` of an elementwise family: its own functions, and its ops that have a description.
+
+    Set it under `if not TYPE_CHECKING`. A type checker cannot work the list out, and with none it exports every name.
+    """
+
+    def is_declared(value: Any) -> bool:
+        is_own = isinstance(value, pointwise) or getattr(value, "__module__", None) == namespace["__name__"]
+        return is_own and bool(value.__doc__)
+
+    return [name for name, value in namespace.items() if not name.startswith("_") and is_declared(value)]
 
 
 def public(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
@@ -52,7 +82,7 @@ def _store(name: str, result: Any, out: Any) -> Any:
         out.resize_(result.shape)
     if result.shape != out.shape:
         raise ShapeError(f"{name} gives shape {tuple(result.shape)}, which cannot be written into {tuple(out.shape)}")
-    if not can_cast(result.dtype, out.dtype):
+    if not _dtype.can_cast(result.dtype, out.dtype):
         raise DTypeError(f"{name} gives {result.dtype}, which cannot be written into a tensor of {out.dtype}")
     return out.copy_(result)
 

@@ -13,9 +13,7 @@ from microdl._device import device as Device
 from microdl._engine import is_tensor, linear, pointwise, wrap
 from microdl._errors import ShapeError
 from microdl._kernels.backend import META, Array
-from microdl._ops.arithmetic import flat
-from microdl._ops.conventions import public
-from microdl._size import Shape
+from microdl._ops.conventions import flat, public, same_shape
 
 if TYPE_CHECKING:
     from microdl._tensor import Tensor
@@ -39,11 +37,6 @@ class memory_format(enum.Enum):
 
 preserve_format, contiguous_format, channels_last, channels_last_3d = memory_format
 _ORDERS = {preserve_format: "kept", contiguous_format: "rows", channels_last: "pixels", channels_last_3d: "pixels"}
-
-
-def same_shape(input: Shape, *options: Any) -> Shape:
-    """The shape rule of an op that keeps its input's shape."""
-    return input
 
 
 def _clone_kernel(xp: Any, input: Array, order: str) -> Array:

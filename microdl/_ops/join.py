@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from microdl._dtype import promote_types
 from microdl._engine import is_tensor, linear
 from microdl._errors import ShapeError
-from microdl._ops.conventions import public
-from microdl._ops.copying import packed_copy, same_shape
+from microdl._ops.conventions import public, same_shape
+from microdl._ops.copying import packed_copy
 from microdl._ops.slicing import embed, slice_scatter, take_slice
 from microdl._size import Dims, Shape, axes_of, axis_of, integers, resized
 

@@ -10,8 +10,7 @@ from microdl._engine import general, is_tensor
 from microdl._errors import ShapeError
 from microdl._kernels.backend import Array
 from microdl._ops.compare import maximum, minimum
-from microdl._ops.conventions import public
-from microdl._ops.copying import same_shape
+from microdl._ops.conventions import public, same_shape
 from microdl._ops.reduce import amax, amin, picked
 from microdl._size import Shape, axes_of, axis_of
 

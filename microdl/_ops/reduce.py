@@ -11,8 +11,7 @@ from microdl import _dtype
 from microdl._engine import general, linear
 from microdl._errors import DTypeError, ShapeError
 from microdl._kernels.backend import Array
-from microdl._ops.conventions import public
-from microdl._ops.copying import same_shape
+from microdl._ops.conventions import public, same_shape
 from microdl._ops.join import cat
 from microdl._size import Dims, Shape, axes_of, axis_of, broadcast, integers
 

@@ -8,8 +8,7 @@ from microdl import _dtype
 from microdl._engine import derived, fused, general, is_tensor
 from microdl._errors import DTypeError, ShapeError
 from microdl._kernels.backend import Array, check_range
-from microdl._ops.conventions import public
-from microdl._ops.copying import same_shape
+from microdl._ops.conventions import public, same_shape
 from microdl._size import Shape, axis_of, resized
 
 if TYPE_CHECKING:

@@ -4,15 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from microdl._engine import pointwise
 from microdl._kernels.backend import scipy_for
-
-__all__ = [
-    "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cos", "cosh", "erf", "erfc", "erfinv", "exp", "exp2",
-    "expm1", "log", "log1p", "log2", "log10", "logaddexp", "sigmoid", "sin", "sinh", "tan", "tanh", "xlogy",
-]  # fmt: skip
+from microdl._ops.conventions import declared_in
 
 _real = functools.partial(pointwise, floating=True)
 _ERF_SLOPE = 2 / math.sqrt(math.pi)  # at 0
@@ -69,3 +65,7 @@ erfc = _real("erfc", _special("erfc"), "1 - erf(input).", input=lambda g, input:
 erfinv = _real(
     "erfinv", _special("erfinv"), "the inverse of erf.", input=lambda g, result: g / _ERF_SLOPE * exp(result**2)
 )
+
+
+if not TYPE_CHECKING:
+    __all__ = declared_in(globals())

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from microdl._engine import ViewOp, array_of, is_tensor, writes
 from microdl._errors import ShapeError
 from microdl._ops import layout
-from microdl._ops.conventions import public
-from microdl._ops.copying import clone, contiguous_format, memory_format, overwrite, packed_copy, same_shape
+from microdl._ops.conventions import public, same_shape
+from microdl._ops.copying import clone, contiguous_format, memory_format, overwrite, packed_copy
 from microdl._size import Dims, Shape, axes_of, axis_of, broadcast, integers, resized
 
 if TYPE_CHECKING:

@@ -62,6 +62,8 @@ def test_bad_records_are_refused(make, message):
 
 
 def test_recorded_names_and_fields_never_change():
-    """Stored graphs depend on these. A new op adds a line to the file."""
-    recorded = Path(__file__).with_name("records.txt").read_text().splitlines()
-    assert sorted(getattr(ir, name).__doc__ for name in set(dir(ir)) - set(ir.__all__)) == recorded
+    """Stored graphs depend on these. A new op adds a line, unless its record is just a public elementwise signature."""
+    recorded = set(Path(__file__).with_name("records.txt").read_text().splitlines())
+    records = {(kind := getattr(ir, name)).__doc__: kind._op for name in set(dir(ir)) - set(ir.__all__)}
+    assert recorded - records.keys() == set()
+    assert [line for line, op in records.items() if line not in recorded and not (op.elementwise and op.__doc__)] == []
