@@ -19,12 +19,12 @@ from microdl._ops.arithmetic import *
 from microdl._ops.compare import *
 from microdl._ops.copying import *
 from microdl._ops.einsum import *
-from microdl._ops.exchange import *
 from microdl._ops.gather import *
 from microdl._ops.join import *
 from microdl._ops.linalg import *
 from microdl._ops.matmul import *
 from microdl._ops.order import *
+from microdl._ops.printing import *
 from microdl._ops.reduce import *
 from microdl._ops.selection import *
 from microdl._ops.slicing import *

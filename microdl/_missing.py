@@ -28,7 +28,6 @@ _ADVICE = {
         ),
         "histc histogram bucketize searchsorted isin mode svd qr poisson": "use NumPy on tensor.detach().numpy()",
         "tensordot kron inner": "use einsum",
-        "fliplr flipud": "use flip",
         "aminmax": "use amin and amax",
         "logit": "use log(x / (1 - x))",
         "_foreach_*": "call the method on each tensor in a loop",
@@ -103,7 +102,11 @@ def reporter(module: str) -> Callable[[str], NoReturn]:
 
 
 class _ImportReporter:
-    """Asked last for a module, it gives the same advice for `import microdl.hub` and `from microdl.nn import LSTM`."""
+    """Gives the same advice for `import microdl.hub` and `from microdl.nn import LSTM`.
+
+    Python drops the text of a module's AttributeError in both, so only a finder can. It is asked last, and answers only
+    for the names above.
+    """
 
     @staticmethod
     def find_spec(path: str, *args: object) -> None:

@@ -55,11 +55,16 @@ class Profile:
             rate = f"{row.flops / row.seconds / 1e9:.0f}" if row.flops else ""
             cells.append([row.layer, name, row.algorithm, str(row.calls), *figures, rate])
         cells.append(["total", "", "", "", f"{total * 1e3:.2f}", "", ""])
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        return "\n".join("  ".join(map("{:{}{}}".format, line, "<<<>>>>", widths)).rstrip() for line in cells)
+        return aligned(cells, "<<<>>>>")
 
     def __str__(self) -> str:
         return self.table()
+
+
+def aligned(cells: list[list[str]], sides: str) -> str:
+    """Rows of cells as a table. `sides` has a "<" or ">" for each column."""
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map("{:{}{}}".format, line, sides, widths)).rstrip() for line in cells)
 
 
 def _merged(rows: list[Row], by: str) -> list[Row]:

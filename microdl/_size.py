@@ -10,7 +10,8 @@ from typing import Any
 from microdl._errors import ShapeError
 
 Shape = tuple[int, ...]
-Dims = int | Sequence[int] | None
+Ints = int | Sequence[int]  # one for all axes, or one for each
+Dims = Ints | None
 
 
 class Size(tuple[int, ...]):

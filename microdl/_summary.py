@@ -15,6 +15,7 @@ from microdl._dtype import dtype, get_default_dtype
 from microdl._engine import OPS, Mutation, Observer, is_tensor, switched, wrap
 from microdl._errors import ShapeError
 from microdl._kernels.backend import Backend
+from microdl._profile import aligned
 from microdl._random import get_rng_state, set_rng_state
 from microdl._size import Shape, integers
 from microdl._tensor import Tensor
@@ -53,8 +54,7 @@ class Summary:
         cells.append(["total", "", "", f"{self.parameters:,}", f"{self.multiply_adds:,}"])
         if self.trainable_parameters != self.parameters:
             cells.append(["trainable", "", "", f"{self.trainable_parameters:,}", ""])
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        return "\n".join("  ".join(map("{:{}{}}".format, line, "<<<>>", widths)).rstrip() for line in cells)
+        return aligned(cells, "<<<>>")
 
 
 class _DryRun(Observer):

@@ -22,6 +22,7 @@ from microdl._ops import (
     linalg,
     matmul,
     order,
+    printing,
     reduce,
     selection,
     slicing,
@@ -251,7 +252,7 @@ class Tensor(Variable):
 
     # Python, NumPy and other libraries
     item, tolist, numpy = exchange.item, exchange.tolist, exchange.numpy
-    __index__, __repr__ = exchange.index, exchange.describe
+    __index__, __repr__ = exchange.index, printing.describe
     __array__, __array_wrap__, __dlpack__ = exchange.as_array, exchange.wrap_array, exchange.dlpack
     __reduce_ex__, __deepcopy__ = exchange.reduce_for_pickle, exchange.deepcopy
     ndimension, nelement = dim, numel

@@ -28,8 +28,10 @@ def derived(gradient: Tensor) -> Tensor:
 class Fused(general):
     """An op defined by a formula in other ops, which returns the result followed by any extras."""
 
-    def __init__(self, definition: Callable[..., Any], shape_rule: Callable[..., Shape], **rules: Any) -> None:
-        super().__init__(definition.__name__.lstrip("_"), None, shape_rule, positional(definition), **rules)
+    def __init__(
+        self, name: str, definition: Callable[..., Any], shape_rule: Callable[..., Shape], **rules: Any
+    ) -> None:
+        super().__init__(name, None, shape_rule, positional(definition), **rules)
         self.definition, self.__doc__ = definition, definition.__doc__
         self._derived = derived in self.rules.values()
 
@@ -43,10 +45,15 @@ class Fused(general):
         outputs = tuple([wrap(each, backend) for each in values]) if self.extras else (wrap(values, backend),)
         return self.finish(plan, args, outputs, recording)
 
+    def apply_widened(self, args: tuple[Any, ...]) -> tuple[Tensor, ...]:
+        """`apply` in float32, for a first argument of 16-bit floats. The result is given that one's type."""
+        wide = (arg.float() if is_tensor(arg) and arg.is_floating_point() else arg for arg in args)
+        result, *extras = self.apply(tuple(wide))
+        return result.to(args[0].dtype), *extras
+
     def _expand(self, plan: Plan, args: tuple[Any, ...]) -> tuple[Tensor, ...]:
         if plan.operand_dtype in HALF_TYPES:
-            result, *extras = self.apply(tuple(_widened(arg) for arg in args))
-            return (result.to(plan.dtype), *extras)
+            return self.apply_widened(args)
         outputs = self.definition(*args)
         return outputs if self.extras else (outputs,)
 
@@ -67,13 +74,11 @@ class Fused(general):
         return gradients([(result, gradient)], inputs, retain_graph=True, create_graph=state.grad_enabled)
 
 
-def _widened(arg: Any) -> Any:
-    return arg.float() if is_tensor(arg) and arg.dtype in HALF_TYPES else arg
-
-
-def fused(shape_rule: Callable[..., Shape], **rules: RuleFunction | Any) -> Callable[[Callable[..., Any]], Fused]:
+def fused(
+    name: str, shape_rule: Callable[..., Shape], **rules: RuleFunction | Any
+) -> Callable[[Callable[..., Any]], Fused]:
     """Declare the decorated formula as a fused op. Each operand's rule may be `derived`."""
-    return lambda definition: Fused(definition, shape_rule, **rules)
+    return lambda definition: Fused(name, definition, shape_rule, **rules)
 
 
 class Mutation:

@@ -46,9 +46,6 @@ class Node:
     def release(self) -> None:
         """Let go of what was saved for backward."""
 
-    def before_write(self) -> None:
-        """The result is about to be changed in place."""
-
     @property
     def next_functions(self) -> tuple[tuple[Node | None, int], ...]:
         """The nodes that this one passes gradients to, each paired with 0 as in PyTorch."""
@@ -110,9 +107,10 @@ class OpNode(Node):
         """How often what it saved has been written to, through `.data` too."""
         return sum([memory.writes for _, memory, _ in self.guards])
 
-    def before_write(self) -> None:
+    def copy_result(self) -> None:
+        """Keep a copy of the result, which is all that it saved, in place of the result itself."""
         place = self.plan.arity
-        if self.plan.op.spares_result and self.values is not None and self.guards:
+        if self.values is not None and self.guards:
             with switched(grad_enabled=False):
                 self.values[place], self.guards = self.saved()[place].clone(), [(place, Memory(), 0)]
 

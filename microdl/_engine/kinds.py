@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from microdl._tensor import Tensor
 
 OPS: dict[str, Op] = {}  # every built-in op, by name
-_SETTINGS = ("dtype", "floating", "extras", "gate")
+_SETTINGS = ("dtype", "floating", "extras", "gate", "spares_result")
 
 
 class general(Op):

@@ -12,8 +12,7 @@ from microdl._dtype import dtype
 from microdl._engine import forward, writes
 from microdl._engine.graph import OpNode
 from microdl._engine.plan import Plan
-from microdl._engine.reverse import gradients
-from microdl._engine.state import state, switched
+from microdl._engine.state import state
 from microdl._engine.variable import Variable, wrap
 from microdl._size import Shape
 
@@ -34,11 +33,11 @@ class Op:
     saved: any of the op's arguments, `result`, one of `extras`, `source` (the operand's shape, dtype and device) or
     `position` (its index among `*operands`). Arguments not in `rules` are options, indices and masks.
     An op that only clamps its input has a `gate(*options)`: the open range of inputs whose gradient it lets through.
+    With `spares_result`, a later write to the result, which must be all that is saved, copies it rather than spoils it.
     """
 
     elementwise = False  # whether native kernels take `out=`
     computes = True  # False if it only moves values, so that 16-bit floats need no widening
-    spares_result = False  # whether a later write to its result, all that it saves, copies that rather than spoils it
 
     def __init__(
         self,
@@ -52,10 +51,12 @@ class Op:
         floating: bool = False,
         extras: tuple[str, ...] = (),
         gate: Callable[..., tuple[float, float]] | None = None,
+        spares_result: bool = False,
     ) -> None:
         self.name = self.__name__ = name
         self.kernel, self.shape_rule, self.rules = kernel, shape_rule, rules
-        self.dtype, self.floating, self.extras, self.gate = dtype, floating, extras, gate
+        self.dtype, self.floating, self.extras = dtype, floating, extras
+        self.gate, self.spares_result = gate, spares_result
         self.parameters = tuple(parameters) or (positional(kernel)[1:] if kernel else positional(shape_rule))
         self.variadic = not parameters and kernel is not None and _is_variadic(kernel)
         self.takes_out = "out" in (getattr(kernel, "__kwdefaults__", None) or ())
@@ -80,6 +81,10 @@ class Op:
     def parameter_at(self, place: int) -> str:
         """The name of an argument; the last name covers any number of them."""
         return self.parameters[min(place, len(self.parameters) - 1)]
+
+    def titles(self, args: tuple[Any, ...]) -> tuple[str, ...]:
+        """What an error about this call names the op, and then each argument."""
+        return self.name, *map(self.parameter_at, range(len(args)))
 
     def apply(self, args: tuple[Any, ...]) -> tuple[Tensor, ...]:
         """Compute the result, and return it with the extras."""
@@ -150,8 +155,12 @@ class Op:
         if recording:
             OpNode(plan, args, outputs)
         if carries_tangents:
-            forward.propagate(outputs[0], args, functools.partial(self.jvp, plan, [*args, *outputs]))
+            self._carry_tangents(plan, args, outputs)
         return outputs
+
+    def _carry_tangents(self, plan: Plan, args: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> None:
+        values = [*args, *outputs]
+        forward.propagate(forward.tangents_of(args), outputs[:1], lambda given: [self.jvp(plan, values, given)])
 
     def saves(self, plan: Plan, sources: Sequence[int]) -> set[int]:
         """The places of the values that the gradients of `sources` depend on."""
@@ -165,14 +174,12 @@ class Op:
     def jvp(self, plan: Plan, values: list[Any], tangents: dict[int, Tensor]) -> Tensor | None:
         """Forward mode: the vjp is linear in the gradient, so differentiating it gives its transpose."""
         sources = [place for place in tangents if place in plan.rules]
-        seed = values[plan.arity].new_zeros(values[plan.arity].shape, requires_grad=True)
-        with switched(grad_enabled=True):
-            pulled = [
-                (gradient.sum_to_size(plan.specs[place].shape), tangents[place])
-                for place, gradient in zip(sources, self.vjp(plan, values, seed, sources), strict=True)
-                if gradient is not None and gradient.requires_grad
-            ]
-        return gradients(pulled, [seed], retain_graph=True, create_graph=state.grad_enabled)[0]
+
+        def vjp(seed: Tensor) -> dict[int, Tensor]:
+            pulled = zip(sources, self.vjp(plan, values, seed, sources), strict=True)
+            return {place: each.sum_to_size(plan.specs[place].shape) for place, each in pulled if each is not None}
+
+        return forward.transposed(self.name, vjp, [values[plan.arity]], tangents)[0]
 
 
 def positional(function: Any) -> tuple[str, ...]:

@@ -52,11 +52,12 @@ class Plan:
 
     def __init__(self, op: Op, args: tuple[Any, ...]) -> None:
         self.op, self.arity = op, len(args)
+        self._title, *self._roles = op.titles(args)
         self.specs = {
             place: Spec(arg._array.shape, arg.dtype, arg.device) for place, arg in enumerate(args) if is_tensor(arg)
         }
         self.operands = tuple(place for place in self.specs if op.parameter_at(place) in op.rules)
-        self.backend = _common_backend(op.name, args)
+        self.backend = _common_backend(self._title, args)
         shapes = (self.specs[place].shape if place in self.specs else arg for place, arg in enumerate(args))
         self.shape = op.shape_rule(*shapes) if op.shape_rule else None
         self.operand_dtype = self._operand_dtype()
@@ -72,15 +73,15 @@ class Plan:
     def _operand_dtype(self) -> _dtype.dtype:
         types = list(dict.fromkeys(self.specs[place].dtype for place in self.operands))
         if not types:
-            raise TypeError(f"{self.op.name} needs a Tensor for {' or '.join(self.op.rules)}")
+            raise TypeError(f"{self._title} needs a Tensor for {' or '.join(self.op.rules)}")
         if len(types) > 1:
-            raise DTypeError(f"{self.op.name} needs operands of one dtype, got {self._describe_operands()}")
+            raise DTypeError(f"{self._title} needs operands of one dtype, got {self._describe_operands()}")
         if self.op.floating and not types[0].is_floating_point:
-            raise DTypeError(f"{self.op.name} needs floating-point operands, got {self._describe_operands()}")
+            raise DTypeError(f"{self._title} needs floating-point operands, got {self._describe_operands()}")
         return types[0]
 
     def _describe_operands(self) -> str:
-        specs = ((self.op.parameter_at(place), self.specs[place]) for place in self.operands)
+        specs = ((self._roles[place], self.specs[place]) for place in self.operands)
         return ", ".join(f"{name} {spec.shape} of {spec.dtype}" for name, spec in specs)
 
     def run_native(self, arrays: list[Any], out: Array | None) -> Any:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from microdl._dtype import can_cast
+from microdl._engine.graph import OpNode
 from microdl._engine.state import state
 from microdl._engine.variable import View, array_of, is_tensor, wrap
 from microdl._errors import DTypeError, ShapeError
@@ -40,8 +41,9 @@ def write(target: Tensor, op: Op, args: tuple[Any, ...]) -> Tensor:
     _check_writable(op.name, target, chain, tracked)
     followed = bool(state.levels) or (state.grad_enabled and (tracked or target._requires_grad))
 
-    if (node := (chain[-1][1].parent if chain else target)._node) is not None:
-        node.before_write()
+    node = (chain[-1][1].parent if chain else target)._node
+    if type(node) is OpNode and node.plan.op.spares_result:
+        node.copy_result()
     memory.version += target._versioned  # before the op, which may save its result
     _store(target, op, plan, args, arrays, tracked)
     for child, view in chain:

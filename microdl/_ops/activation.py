@@ -18,14 +18,17 @@ if TYPE_CHECKING:
 _CUBIC, _SLOPE = 0.044715, math.sqrt(2 / math.pi)  # of GELU's tanh approximation
 
 
-def _pair(name: str, kernel: Any, from_input: Any, from_result: Any, gate: Any = None) -> Callable[..., Tensor]:
+def _pair(
+    name: str, kernel: Any, from_input: Any, from_result: Any, gate: Any = None, spares_result: bool = False
+) -> Callable[..., Tensor]:
     """An activation whose slope can be told from its result, so that working in place needs no copy of the input.
 
     Otherwise the rule reads the input, which leaves the caller free to change the result.
     """
     apart = pointwise(name, kernel, floating=True, gate=gate, input=from_input)
-    in_place = pointwise(f"{name}_inplace", kernel, floating=True, gate=gate, input=from_result)
-    in_place.spares_result = gate is not None  # PyTorch lets `relu6_(x).add_(y)` through, but not `leaky_relu_`
+    in_place = pointwise(
+        f"{name}_inplace", kernel, floating=True, gate=gate, input=from_result, spares_result=spares_result
+    )
     return lambda input, inplace, *options: in_place(input, *options, out=input) if inplace else apart(input, *options)
 
 
@@ -57,7 +60,7 @@ _hardtanh = _pair(
     "hardtanh", lambda xp, input, low, high: xp.clip(input, low, high),
     lambda g, input, low, high: where((input <= low) | (input >= high), 0, g),
     lambda g, result, low, high: where((result <= low) | (result >= high), 0, g),
-    gate=lambda low, high: (low, high),
+    gate=lambda low, high: (low, high), spares_result=True,  # PyTorch lets `relu6_(x).add_(y)` through
 )  # fmt: skip
 _elu = pointwise(
     "elu", lambda xp, input, alpha: xp.where(input > 0, input, alpha * xp.expm1(input)), floating=True,
@@ -131,11 +134,6 @@ def silu(input: Tensor, inplace: bool = False) -> Tensor:
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """log(1 + exp(beta * input)) / beta, or just input where beta * input > threshold."""
     return _softplus(input, beta, threshold)
-
-
-def mish(input: Tensor, inplace: bool = False) -> Tensor:
-    """input * tanh(softplus(input))."""
-    return input.copy_(mish(input.clone())) if inplace else input * tanh(softplus(input))
 
 
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:

@@ -9,18 +9,15 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from microdl._engine import bilinear, is_tensor, linear
-from microdl._errors import DTypeError, ShapeError
+from microdl._errors import ShapeError
 from microdl._kernels.geometry import ConvGeometry
-from microdl._size import Shape, per_axis
+from microdl._size import Ints, Shape, per_axis
 
 if TYPE_CHECKING:
     from microdl._tensor import Tensor
-
-Ints = int | Sequence[int]
 
 
 def _check(geometry: ConvGeometry, **found_and_expected: tuple[Shape | None, Shape]) -> None:
@@ -56,13 +53,23 @@ def _bias_grad_shape(grad: Shape, geometry: ConvGeometry) -> Shape:
     return grad[1:2]
 
 
-conv = bilinear(
+class _Convolution(bilinear):
+    """An op that users call directly, as a convolution or as a transposed one."""
+
+    def titles(self, args: tuple[Any, ...]) -> tuple[str, ...]:
+        geometry = args[-1]
+        if self is (conv_input_grad if geometry.transposed else conv):
+            return geometry.name, *conv.parameters
+        return super().titles(args)
+
+
+conv = _Convolution(
     "conv", None, _conv_shape, floating=True,
     input=lambda g, weight, geometry: conv_input_grad(g, weight, None, geometry),
     weight=lambda g, input, geometry: conv_weight_grad(input, g, geometry),
     bias=lambda g, geometry: conv_bias_grad(g, geometry),
 )  # fmt: skip
-conv_input_grad = bilinear(
+conv_input_grad = _Convolution(
     "conv_input_grad", None, _input_grad_shape, floating=True,
     grad=lambda g, weight, geometry: conv(g, weight, None, geometry),
     weight=lambda g, grad, geometry: conv_weight_grad(g, grad, geometry),
@@ -149,11 +156,7 @@ def _convolve(op: bilinear, build: Any, rank: int, input: Tensor, weight: Tensor
     if input._array.ndim == rank + 1:
         return _convolve(op, build, rank, input.unsqueeze(0), weight, bias, *options).squeeze(0)
     hashable = [tuple(option) if isinstance(option, list) else option for option in options]
-    geometry = build(rank, input._array.shape, weight._array.shape, *hashable)
-    try:
-        return op(input, weight, bias, geometry)
-    except DTypeError as error:  # call the op what the user called it
-        raise DTypeError(str(error).replace(op.name, geometry.name, 1).replace("got grad", "got input")) from None
+    return op(input, weight, bias, build(rank, input._array.shape, weight._array.shape, *hashable))
 
 
 def convolution(
@@ -166,7 +169,7 @@ def convolution(
     dilation: Ints = 1,
     groups: int = 1,
 ) -> Tensor:
-    """Cross-correlate input ([N,] C, *space) with weight (filters, C / groups, *kernel) over `rank` axes."""
+    """Cross-correlate input ([N,] C, *space) with weight (filters, C / groups, *kernel), in `rank`-D."""
     return _convolve(conv, geometry_of, rank, input, weight, bias, stride, padding, dilation, groups)
 
 
@@ -181,6 +184,6 @@ def transposed_convolution(
     groups: int = 1,
     dilation: Ints = 1,
 ) -> Tensor:
-    """The transpose of `convolution`, for input ([N,] C, *space) and weight (C, filters / groups, *kernel)."""
+    """The `rank`-D transposed convolution of input ([N,] C, *space) by weight (C, filters / groups, *kernel)."""
     options = stride, padding, output_padding, groups, dilation
     return _convolve(conv_input_grad, transposed_geometry_of, rank, input, weight, bias, *options)

@@ -6,7 +6,6 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from microdl._engine import pointwise
-from microdl._errors import ShapeError
 from microdl._kernels.backend import Array
 
 if TYPE_CHECKING:
@@ -37,8 +36,6 @@ def drop(input: Tensor, p: float, seed: int, rank: int | None = None, inplace: b
 
     With a `rank`, only that many leading axes vary the mask: 2 drops whole channels of (N, C, ...).
     """
-    if not 0 <= p <= 1:
-        raise ShapeError(f"dropout needs a probability in [0, 1], got {p}")
     rank = input.ndim if rank is None else min(rank, input.ndim)
     seed = seed * 0x9E3779B97F4A7C15 % 2**64  # so that seeds which are alike differ in both halves
     return _dropout(input, float(p), seed ^ (seed >> 32), rank, out=input if inplace else None)

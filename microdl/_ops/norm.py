@@ -81,15 +81,15 @@ def _scaled(values: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tenso
     return values if bias is None else values + _by_channel(bias, values)
 
 
-@fused(_batch_shape, extras=_STATISTICS, **_AFFINE)
-def batch_norm(input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Normalized:
+@fused("batch_norm", _batch_shape, extras=_STATISTICS, **_AFFINE)
+def _batch_norm(input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Normalized:
     """Standardize each channel of input (N, C, ...). The statistics are (C,)."""
     values, mean, variance = _standardized(input, (0, *range(2, input.ndim)), eps)
     return _scaled(values, weight, bias), mean, variance
 
 
-@fused(_inference_shape, mean=None, variance=None, **_AFFINE)
-def batch_norm_inference(
+@fused("batch_norm_inference", _inference_shape, mean=None, variance=None, **_AFFINE)
+def _batch_norm_inference(
     input: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, eps: float
 ) -> Tensor:
     """Standardize each channel of input (N, C, ...) by given statistics."""
@@ -97,16 +97,16 @@ def batch_norm_inference(
     return _scaled(deviation * _by_channel((variance.detach() + eps).rsqrt(), input), weight, bias)
 
 
-@fused(_group_shape, extras=_STATISTICS, **_AFFINE)
-def group_norm(input: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float) -> Normalized:
+@fused("group_norm", _group_shape, extras=_STATISTICS, **_AFFINE)
+def _group_norm(input: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float) -> Normalized:
     """Standardize each group of channels in each sample of input (N, C, ...). The statistics are (N * groups,)."""
     grouped = input.unflatten(1, (groups, input.size(1) // groups))
     values, mean, variance = _standardized(grouped, tuple(range(2, grouped.ndim)), eps)
     return _scaled(values.view(input.shape), weight, bias), mean, variance
 
 
-@fused(_layer_shape, extras=_STATISTICS, **_AFFINE)
-def layer_norm(input: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Shape, eps: float) -> Normalized:
+@fused("layer_norm", _layer_shape, extras=_STATISTICS, **_AFFINE)
+def _layer_norm(input: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Shape, eps: float) -> Normalized:
     """Standardize over the last axes, which have `shape`. The statistics are flattened over the other axes."""
     values, mean, variance = _standardized(input, tuple(range(-len(shape), 0)), eps)
     values = values if weight is None else values * weight
@@ -122,14 +122,11 @@ def track_statistics(
     running_var.copy_(running_var.double() * (1 - momentum) + variance * (momentum * count / (count - 1)))
 
 
-def _apply(op: Fused, input: Tensor, weight: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
-    if not is_tensor(input):
-        raise TypeError(f"{op.name} needs a Tensor, got {type(input).__name__}")
-    if input.dtype not in HALF_TYPES:
-        return op.apply((input, weight, *rest))
-    # A 16-bit network often keeps its norms' parameters and statistics in float32.
-    result, *extras = op.apply(tuple(arg.float() if is_tensor(arg) else arg for arg in (input, weight, *rest)))
-    return result.to(input.dtype), *extras
+def _apply(op: Fused, *args: Any) -> tuple[Tensor, ...]:
+    if not is_tensor(args[0]):
+        raise TypeError(f"{op.name} needs a Tensor, got {type(args[0]).__name__}")
+    # Before the op's own check of types, as a 16-bit network often keeps its norms' parameters in float32.
+    return op.apply_widened(args) if args[0].dtype in HALF_TYPES else op.apply(args)
 
 
 def _running(name: str, input: Tensor, mean: Tensor | None, variance: Tensor | None, required: bool) -> bool:
@@ -143,7 +140,7 @@ def _running(name: str, input: Tensor, mean: Tensor | None, variance: Tensor | N
     return True
 
 
-def batch_normalization(
+def batch_norm(
     input: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,
@@ -160,14 +157,14 @@ def batch_normalization(
     """
     tracking = _running("batch_norm", input, running_mean, running_var, required=not training)
     if not training:
-        return _apply(batch_norm_inference, input, weight, bias, running_mean, running_var, eps)[0]
-    result, mean, variance = _apply(batch_norm, input, weight, bias, eps)
+        return _apply(_batch_norm_inference, input, weight, bias, running_mean, running_var, eps)[0]
+    result, mean, variance = _apply(_batch_norm, input, weight, bias, eps)
     if tracking and (size := input._array.size):
         track_statistics(running_mean, running_var, mean, variance, momentum, size // input._array.shape[1])
     return result
 
 
-def instance_normalization(
+def instance_norm(
     input: Tensor,
     running_mean: Tensor | None = None,
     running_var: Tensor | None = None,
@@ -180,25 +177,25 @@ def instance_normalization(
     """Standardize each channel of each sample of input (N, C, *space), then scale and shift."""
     tracking = _running("instance_norm", input, running_mean, running_var, required=not use_input_stats)
     if not use_input_stats:
-        return _apply(batch_norm_inference, input, weight, bias, running_mean, running_var, eps)[0]
+        return _apply(_batch_norm_inference, input, weight, bias, running_mean, running_var, eps)[0]
     shape = tuple(input.shape)
     if math.prod(shape[2:]) == 1:
         raise ShapeError(f"Expected more than 1 spatial element when training, got input {shape} for instance_norm")
-    result, *statistics = _apply(group_norm, input, weight, bias, shape[1], eps)
+    result, *statistics = _apply(_group_norm, input, weight, bias, shape[1], eps)
     if tracking and input.numel():
         averages = [each.view(shape[:2]).mean(0) for each in statistics]
         track_statistics(running_mean, running_var, *averages, momentum, math.prod(shape[2:]))
     return result
 
 
-def group_normalization(
+def group_norm(
     input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
     """Standardize each group of channels in each sample of input (N, C, ...), then scale and shift each channel."""
-    return _apply(group_norm, input, weight, bias, operator.index(num_groups), eps)[0]
+    return _apply(_group_norm, input, weight, bias, operator.index(num_groups), eps)[0]
 
 
-def layer_normalization(
+def layer_norm(
     input: Tensor,
     normalized_shape: int | Sequence[int],
     weight: Tensor | None = None,
@@ -206,4 +203,4 @@ def layer_normalization(
     eps: float = 1e-5,
 ) -> Tensor:
     """Standardize over the last axes, which have `normalized_shape`, then scale and shift each element."""
-    return _apply(layer_norm, input, weight, bias, integers("layer_norm", (normalized_shape,)), eps)[0]
+    return _apply(_layer_norm, input, weight, bias, integers("layer_norm", (normalized_shape,)), eps)[0]

@@ -18,12 +18,10 @@ from microdl._kernels.axis_maps import Adaptive, Sliding, table_of
 from microdl._kernels.backend import Array
 from microdl._kernels.geometry import MAX_SIZE
 from microdl._ops.resample import Axes, batched, mapped_shape, space_of, weighted
-from microdl._size import Shape, per_axis
+from microdl._size import Ints, Shape, per_axis
 
 if TYPE_CHECKING:
     from microdl._tensor import Tensor
-
-Ints = int | Sequence[int]
 
 
 def _search_kernel(xp: Any, input: Array, axes: Axes, dtype: _dtype.dtype) -> Array:
@@ -66,7 +64,7 @@ def _spread(g: Tensor, source: Any, axes: Axes, taps: Tensor) -> Tensor:
     return zeros.scatter_add(2, _indices(taps, axes).flatten(2), g.flatten(2)).view(source.shape)
 
 
-@fused(_max_pool_shape, extras=("taps",), input=_spread)
+@fused("max_pool", _max_pool_shape, extras=("taps",), input=_spread)
 def max_pool(input: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
     """The largest value in each window of input (N, C, *space), and the tap where it lies. A NaN wins."""
     taps = _search(input, axes, _dtype.uint8 if math.prod(table_of(a).width for a in axes) <= 256 else _dtype.int32)
@@ -134,7 +132,7 @@ def max_pooling(
 def adaptive_max_pooling(
     rank: int, input: Tensor, output_size: int | Sequence[int | None], return_indices: bool = False
 ) -> Any:
-    """`max_pooling` with the windows that give `output_size`, where None keeps a size."""
+    """The largest value in each of the windows that give `output_size`, where None keeps a size."""
     return _maxima(input, _adaptive(f"adaptive_max_pool{rank}d", rank, input, output_size), return_indices)
 
 
@@ -160,7 +158,7 @@ def avg_pooling(
 
 
 def adaptive_avg_pooling(rank: int, input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
-    """`avg_pooling` with the windows that give `output_size`, where None keeps a size."""
+    """The average of each of the windows that give `output_size`, where None keeps a size."""
     name = f"adaptive_avg_pool{rank}d"
     axes = _adaptive(name, rank, input, output_size)
     if all(axis.length == 1 for axis in axes):  # the gradient of a mean takes no memory

@@ -15,7 +15,7 @@ from microdl._errors import DTypeError, ShapeError
 from microdl._kernels.backend import Array
 from microdl._size import Shape, Size, integers
 from microdl._tensor import Tensor
-from microdl.autograd._rules import conformed, transposed
+from microdl.autograd._rules import conformed
 
 
 class Op:
@@ -133,11 +133,3 @@ class _UserOp(_engine.Op):
             )
             for place in sources
         ]
-
-    def jvp(self, plan: Plan, values: list[Any], tangents: dict[int, Tensor]) -> Tensor | None:
-        sources = [place for place in tangents if place in plan.rules]
-
-        def vjp(seed: Tensor) -> dict[int, Tensor | None]:
-            return dict(zip(sources, self.vjp(plan, values, seed, sources), strict=True))
-
-        return transposed(self.name, vjp, [values[plan.arity]], tangents)[0]

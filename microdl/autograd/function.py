@@ -8,13 +8,13 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from microdl._engine import Node, is_tensor, state, switched
+from microdl._engine import Node, forward, is_tensor, state, switched
 from microdl._engine.graph import freed_error, modified_error
 from microdl._engine.plan import Spec
 from microdl._tensor import Tensor
 from microdl.autograd._anomaly import note_origin
 from microdl.autograd._reverse import as_tuple
-from microdl.autograd._rules import alias_of, conformed, spec_of, transposed, zeros_for
+from microdl.autograd._rules import alias_of, conformed, spec_of, zeros_for
 
 __all__ = ["Function", "FunctionCtx", "once_differentiable"]
 
@@ -107,7 +107,7 @@ class Function:
             args, kwargs = bound.args[0 if separate_context else 1 :], bound.kwargs
         ctx = FunctionCtx(tuple(is_tensor(arg) and arg.requires_grad for arg in args))
         node = _Call(cls, ctx, args)
-        tangents = {place: arg._tangents for place, arg in enumerate(args) if is_tensor(arg) and arg._tangents}
+        tangents = forward.tangents_of(args)
         with switched(grad_enabled=False, levels=()):
             returned = cls.forward(*args, **kwargs) if separate_context else cls.forward(ctx, *args, **kwargs)
             if separate_context:
@@ -181,12 +181,8 @@ class _Call(Node):
             return tuple(outputs[own[id(each)]] if id(each) in own else each for each in tensors)
 
         saved = as_output(ctx._for_backward)
-        for depth, level in enumerate(levels := state.levels):
-            if given := {place: each[level] for place, each in tangents.items() if level in each}:
-                with switched(levels=levels[:depth]):
-                    found = self._tangents(given, outputs, places, saved, as_output(ctx._for_forward or saved))
-                for place, tangent in zip(places, found, strict=True):
-                    outputs[place]._tangents.update({} if tangent is None else {level: tangent})
+        jvp = functools.partial(self._jvp, outputs, places, saved, as_output(ctx._for_forward or saved))
+        forward.propagate(tangents, [outputs[place] for place in places], jvp)
         for place in places:
             if id(returned[place]) in dirty:  # through a write, so that the tensors it is a view of follow
                 outputs[place] = returned[place].copy_(outputs[place])
@@ -204,15 +200,15 @@ class _Call(Node):
         output._node, output._requires_grad = node, True
         return output
 
-    def _tangents(
-        self, given: dict[int, Tensor], outputs: list[Any], places: list[int], saved: Any, saved_for_jvp: Any
+    def _jvp(
+        self, outputs: list[Any], places: list[int], saved: Any, saved_for_jvp: Any, given: dict[int, Tensor]
     ) -> list[Tensor | None]:
         def vjp(*seeds: Tensor) -> dict[int, Tensor | None]:
             return self._vjp(dict(zip(places, seeds, strict=True)), saved, list(given))
 
         name = self.function.__name__
         if self.function.jvp is Function.jvp:
-            return transposed(name, vjp, [outputs[place] for place in places], given)
+            return forward.transposed(name, vjp, [outputs[place] for place in places], given)
         found = self._run(self.function.jvp, given, self.inputs, saved_for_jvp, len(outputs))
         return [conformed(f"{name}'s tangent of output {at}", found[at], spec_of(outputs[at])) for at in places]
 

@@ -11,8 +11,8 @@ from typing import Any
 from microdl._engine import is_tensor
 from microdl._errors import ShapeError
 from microdl._kernels.geometry import ConvGeometry
-from microdl._ops.conv import Ints, conv, conv_input_grad, conv_weight_grad, geometry_of, transposed_geometry_of
-from microdl._size import integers
+from microdl._ops.conv import conv, conv_input_grad, conv_weight_grad, geometry_of, transposed_geometry_of
+from microdl._size import Ints, integers
 from microdl._tensor import Tensor
 
 __all__ = [

@@ -13,8 +13,8 @@ from typing import Any
 from microdl._engine import is_tensor
 from microdl._errors import ShapeError
 from microdl._kernels.geometry import ConvGeometry
-from microdl._ops.conv import Ints, conv, conv_input_grad, conv_weight_grad, same_padding
-from microdl._size import Shape, integers, per_axis
+from microdl._ops.conv import conv, conv_input_grad, conv_weight_grad, same_padding
+from microdl._size import Ints, Shape, integers, per_axis
 from microdl._tensor import Tensor
 
 __all__ = [

@@ -3,14 +3,15 @@
 # isort: off
 from microdl import _missing
 from microdl._ops.activation import (
-    elu, gelu, hardsigmoid, hardswish, hardtanh, leaky_relu, logsigmoid, mish, relu, silu, softplus,
+    elu, gelu, hardsigmoid, hardswish, hardtanh, leaky_relu, logsigmoid, relu, silu, softplus,
 )  # fmt: skip
 from microdl._ops.matmul import linear
+from microdl._ops.norm import batch_norm, group_norm, instance_norm, layer_norm
 from microdl._ops.resample import interpolate
 from microdl._ops.transcendental import sigmoid, tanh
 from microdl.nn.functional._activation import (
-    celu, celu_, elu_, glu, hardshrink, hardtanh_, leaky_relu_, log_softmax, prelu, relu6, relu_, rrelu, rrelu_, selu,
-    selu_, softmax, softmin, softshrink, softsign, tanhshrink, threshold, threshold_,
+    celu, celu_, elu_, glu, hardshrink, hardtanh_, leaky_relu_, log_softmax, mish, prelu, relu6, relu_, rrelu, rrelu_,
+    selu, selu_, softmax, softmin, softshrink, softsign, tanhshrink, threshold, threshold_,
 )  # fmt: skip
 from microdl.nn.functional._distance import cosine_similarity, normalize, pairwise_distance
 from microdl.nn.functional._dropout import (
@@ -25,9 +26,9 @@ from microdl.nn.functional._loss import (
 from microdl.nn.functional._spatial import channel_shuffle, fold, pad, pixel_shuffle, pixel_unshuffle, unfold, upsample
 from microdl.nn.functional._windows import (
     adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d, adaptive_max_pool1d, adaptive_max_pool2d,
-    adaptive_max_pool3d, avg_pool1d, avg_pool2d, avg_pool3d, batch_norm, conv1d, conv2d, conv3d, conv_transpose1d,
-    conv_transpose2d, conv_transpose3d, group_norm, instance_norm, layer_norm, local_response_norm, lp_pool1d,
-    lp_pool2d, lp_pool3d, max_pool1d, max_pool2d, max_pool3d, max_unpool1d, max_unpool2d, max_unpool3d, rms_norm,
+    adaptive_max_pool3d, avg_pool1d, avg_pool2d, avg_pool3d, conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d,
+    conv_transpose3d, local_response_norm, lp_pool1d, lp_pool2d, lp_pool3d, max_pool1d, max_pool2d, max_pool3d,
+    max_unpool1d, max_unpool2d, max_unpool3d, rms_norm,
 )  # fmt: skip
 
 __all__ = [

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from microdl import _dtype
 from microdl._errors import ShapeError
 from microdl._ops import softmax as _softmax
-from microdl._ops.activation import elu, hardtanh, leaky_relu, relu
+from microdl._ops.activation import elu, hardtanh, leaky_relu, relu, softplus
 from microdl._ops.compare import where
 from microdl._sampling import rand_like
 from microdl._tensor import Tensor
@@ -24,6 +24,11 @@ def _apply(formula: Callable[[Tensor], Tensor], input: Tensor, inplace: bool) ->
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
     """input, limited to [0, 6]."""
     return hardtanh(input, 0.0, 6.0, inplace)
+
+
+def mish(input: Tensor, inplace: bool = False) -> Tensor:
+    """input * tanh(softplus(input))."""
+    return _apply(lambda x: x * softplus(x).tanh(), input, inplace)
 
 
 def selu(input: Tensor, inplace: bool = False) -> Tensor:

@@ -8,8 +8,8 @@ from microdl._engine import is_tensor
 from microdl._errors import ShapeError
 from microdl._ops.activation import logsigmoid, relu
 from microdl._ops.compare import where
-from microdl._ops.entropy import binary_entropy
-from microdl._ops.softmax import class_cross_entropy, class_nll, log_softmax
+from microdl._ops.entropy import binary_entropy, class_cross_entropy, class_nll
+from microdl._ops.softmax import log_softmax
 from microdl._size import broadcast
 from microdl._tensor import Tensor
 from microdl.nn.functional._distance import cosine_similarity, pairwise_distance

@@ -7,10 +7,9 @@ from collections.abc import Sequence
 
 from microdl._creation import arange
 from microdl._errors import ShapeError
-from microdl._ops.conv import Ints
 from microdl._ops.join import constant_pad
 from microdl._ops.resample import edge_pad, interpolate
-from microdl._size import Shape, per_axis
+from microdl._size import Ints, Shape, per_axis
 from microdl._tensor import Tensor
 from microdl.nn.functional._variants import check_rank
 

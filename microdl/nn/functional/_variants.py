@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -21,15 +20,12 @@ def _bound(name: str, doc: str | None, function: Callable[..., Any], /, *args: A
     return bound
 
 
-def renamed(name: str, function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """`function` under its public name."""
-    return _bound(name, function.__doc__, function)
-
-
 def by_rank(name: str, function: Callable[Concatenate[int, Parameters], Result]) -> list[Callable[Parameters, Result]]:
-    """`function` with its first argument, the number of axes of space, fixed at 1, 2 and 3."""
-    # In the docstring, `max_pooling` becomes `max_pool2d`, and so on.
-    doc = re.sub(r"`(conv|\w+_pool)(olution|ing)`", r"`\1`rank`d`", function.__doc__ or "")
+    """`function` with its first argument, the number of axes of space, fixed at 1, 2 and 3.
+
+    The number also replaces each "`rank`" in the docstring.
+    """
+    doc = function.__doc__ or ""
     return [_bound(f"{name}{rank}d", doc.replace("`rank`", str(rank)), function, rank) for rank in (1, 2, 3)]
 
 

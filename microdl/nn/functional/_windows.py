@@ -7,12 +7,11 @@ from collections.abc import Sequence
 
 from microdl import _dtype
 from microdl._errors import ShapeError
-from microdl._ops import conv, norm, pool
-from microdl._ops.conv import Ints
+from microdl._ops import conv, pool
 from microdl._ops.join import constant_pad
-from microdl._size import integers, per_axis
+from microdl._size import Ints, integers, per_axis
 from microdl._tensor import Tensor
-from microdl.nn.functional._variants import by_rank, check_rank, renamed
+from microdl.nn.functional._variants import by_rank, check_rank
 
 
 def _max_unpooling(
@@ -75,8 +74,3 @@ adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = by_rank("adaptiv
 adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = by_rank("adaptive_avg_pool", pool.adaptive_avg_pooling)
 max_unpool1d, max_unpool2d, max_unpool3d = by_rank("max_unpool", _max_unpooling)
 lp_pool1d, lp_pool2d, lp_pool3d = by_rank("lp_pool", _power_pooling)
-
-batch_norm = renamed("batch_norm", norm.batch_normalization)
-instance_norm = renamed("instance_norm", norm.instance_normalization)
-group_norm = renamed("group_norm", norm.group_normalization)
-layer_norm = renamed("layer_norm", norm.layer_normalization)

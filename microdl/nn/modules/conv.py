@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 from microdl._device import DeviceLike
 from microdl._dtype import dtype as DType
 from microdl._errors import ShapeError
-from microdl._ops.conv import Ints, convolution, same_padding, transposed_convolution
-from microdl._size import Shape, per_axis
+from microdl._ops.conv import convolution, same_padding, transposed_convolution
+from microdl._size import Ints, Shape, per_axis
 from microdl._tensor import Tensor
 from microdl.nn import functional as F
 from microdl.nn.functional._variants import check_rank

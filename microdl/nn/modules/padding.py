@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-from microdl._ops.conv import Ints
+from microdl._size import Ints
 from microdl._tensor import Tensor
 from microdl.nn import functional as F
 from microdl.nn.modules.module import Module

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from microdl._ops.conv import Ints
+from microdl._size import Ints
 from microdl.nn import functional as F
 from microdl.nn.modules.utils import _Layer
 
