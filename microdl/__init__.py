@@ -63,6 +63,7 @@ if _TYPE_CHECKING:
     from microdl._summary import summary
     from microdl.amp import GradScaler, autocast
     from microdl.autograd._anomaly import is_anomaly_enabled
+    from microdl.nn.functional import conv1d, conv2d, conv3d, cosine_similarity, pairwise_distance
     from microdl.serialization import load, save
     from microdl.training import Trainer
 
@@ -88,6 +89,7 @@ _LAZY_NAMES = {  # each with the module that it comes from
     "GradScaler": "amp",
     "autocast": "amp",
     "is_anomaly_enabled": "autograd._anomaly",
+    **dict.fromkeys(["conv1d", "conv2d", "conv3d", "cosine_similarity", "pairwise_distance"], "nn.functional"),
     "load": "serialization",
     "save": "serialization",
 }

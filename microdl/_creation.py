@@ -61,8 +61,11 @@ def build(
     requires_grad: bool = False,
     layout: layout | None = None,
     pin_memory: bool | None = False,
+    **unknown: Any,
 ) -> Tensor:
     """A new tensor over `make(xp, numpy_dtype)`, which may be an array of the device or of the host."""
+    if unknown:
+        raise TypeError(f"{name} got an unexpected keyword argument {next(iter(unknown))!r}")
     if min(shape, default=0) < 0:
         raise ShapeError(f"{name} needs sizes of at least 0, got {shape}")
     if layout not in (None, strided):
@@ -143,10 +146,15 @@ def from_dlpack(ext_tensor: Any) -> Tensor:
 
 
 @public
-def empty(*sizes: Any, size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
+def empty(
+    *sizes: Any, size: Sequence[int] | None = None, memory_format: Any = None, **options: Unpack[Options]
+) -> Tensor:
     """A tensor whose values are not yet set."""
     shape = sizes_of("empty", sizes, size)
-    return build("empty", shape, lambda xp, dtype: xp.empty(shape, dtype), **options)
+    result = build("empty", shape, lambda xp, dtype: xp.empty(shape, dtype), **options)
+    if memory_format is not None:
+        result.data = result.detach().contiguous(memory_format)
+    return result
 
 
 @public

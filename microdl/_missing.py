@@ -5,13 +5,14 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-_SEQUENCES = "microdl is for convolutional networks; use nn.Conv1d, or build it from nn.Linear, matmul and softmax"
+_SEQUENCES = "microdl is for convolutional networks; use nn.Conv1d, or nn.Linear and F.scaled_dot_product_attention"
+_WEIGHTS = "download the weights yourself and read them with microdl.load(path)"
 _BATCHES = "give the function a batch, or call it in a loop"
 
 # For each module, the advice for a group of names. A "*" stands for any letters.
 _ADVICE = {
     "microdl": {
-        "hub": "download the weights yourself and read them with microdl.load(path)",
+        "hub": _WEIGHTS,
         "jit export fx": "record a graph with microdl.ir.trace, or write one with microdl.onnx.export",
         "multiprocessing": "use Python's multiprocessing, or start the script under mpiexec to train in parallel",
         "profiler": "use microdl.profile",
@@ -23,11 +24,11 @@ _ADVICE = {
         "set_default_device set_default_tensor_type": "pass device= or call .to(device); see also set_default_dtype",
         "version": "see microdl.__version__ and microdl.show_config()",
         "random": "manual_seed, get_rng_state and set_rng_state are in microdl itself",
-        "conv* max_pool* avg_pool* batch_norm layer_norm dropout cosine_similarity pairwise_distance relu_": (
-            "use the function in microdl.nn.functional"
-        ),
-        "histc histogram bucketize searchsorted isin mode svd qr poisson": "use NumPy on tensor.detach().numpy()",
+        "conv_* max_pool* avg_pool* *_norm dropout pixel_* relu_": "use the function in microdl.nn.functional",
+        "histogram bucketize searchsorted isin mode svd qr poisson cov": "use NumPy on tensor.detach().numpy()",
         "tensordot kron inner": "use einsum",
+        "slogdet": "use logdet, or det(x).abs().log()",
+        "range": "use arange, which leaves out the end",
         "aminmax": "use amin and amax",
         "logit": "use log(x / (1 - x))",
         "_foreach_*": "call the method on each tensor in a loop",
@@ -46,29 +47,28 @@ _ADVICE = {
         "Bilinear": "use microdl.einsum('ni,oij,nj->no', x1, weight, x2)",
         "EmbeddingBag": "use Embedding, then sum or mean",
         "FractionalMaxPool*": "use AdaptiveMaxPool2d or AdaptiveMaxPool3d",
+        "common_types": "annotate with int | tuple[int, ...]",
         "NLLLoss2d": "use NLLLoss, which takes (N, C, H, W)",
     },
     "microdl.nn.functional": {
-        "scaled_dot_product_attention multi_head_attention_forward": _SEQUENCES,
-        "grid_sample affine_grid": "index with integer tensors and blend with lerp; to resize, use interpolate",
+        "multi_head_attention_forward": _SEQUENCES,
         "gumbel_softmax": "use softmax((logits - empty_like(logits).exponential_().log()) / tau, dim)",
         "upsample_*": "use interpolate",
-        "max_pool* adaptive_max_pool*": "pass return_indices=True to the plain function",
+        "*_with_indices": "pass return_indices=True to the plain function",
     },
     "microdl.nn.utils": {
         "parametrizations": "use nn.utils.spectral_norm or nn.utils.weight_norm",
         "parametrize prune": "subclass the layer, and compute its weight in forward",
-        "remove_weight_norm remove_spectral_norm": "copy the layer's weight and bias into a plain layer",
-        "parameters_to_vector": "use microdl.cat([each.flatten() for each in parameters])",
+        "remove_spectral_norm": "copy the layer's weight and bias into a plain layer",
         "rnn": _SEQUENCES,
     },
     "microdl.utils": {
         "tensorboard": "use the Trainer's CSVLogger and history.plot, or the tensorboardX package",
-        "checkpoint": "call the module directly; to save memory, use smaller batches and accumulate gradients",
+        "model_zoo": _WEIGHTS,
     },
     "microdl.optim": {
-        "Adamax NAdam RAdam SparseAdam Adafactor ASGD Rprop LBFGS Muon": "use AdamW or SGD, or subclass Optimizer",
-        "swa_utils": "average the weights with the Trainer's EMA callback, or with lerp_",
+        "Adamax NAdam RAdam SparseAdam Adafactor ASGD Rprop Muon": "use AdamW or SGD, or subclass Optimizer",
+        "sgd adam adamw rmsprop adagrad adadelta lbfgs": "import the class from microdl.optim itself",
     },
     "microdl.vision.models": {
         "ResNet18_Weights ResNet34_Weights ResNet50_Weights": "call model.load_state_dict(microdl.load(path))",

@@ -44,8 +44,8 @@ def _cast_to(dtype: _dtype.dtype) -> Callable[..., Tensor]:
     return cast
 
 
-def _comparison(op: Callable[..., Tensor]) -> Any:
-    """`tensor == None` and the like are plain False, not errors."""
+def _of_numbers(op: Callable[..., Tensor]) -> Any:
+    """An operator that leaves other operands to Python: `tensor == None` is False, and `[0] * tensor` a list."""
     return lambda input, other: op(input, other) if hasattr(other, "__float__") else NotImplemented
 
 
@@ -115,6 +115,10 @@ class Tensor(Variable):
     def grad(self, gradient: Tensor | None) -> None:
         history.set_grad(self, gradient)
 
+    @grad.deleter
+    def grad(self) -> None:
+        self._grad = None
+
     @property
     def data(self) -> Tensor:
         """Like `detach()`, but backward does not notice writes made through it."""
@@ -138,6 +142,8 @@ class Tensor(Variable):
     def size(self, dim: builtins.int | None = None) -> Any:
         """The shape, or the size of one axis."""
         shape = self._array.shape
+        if dim is not None and not shape:
+            raise IndexError(f"a 0-d tensor has no axes, so no size or position along dim {dim}")
         return Size(shape) if dim is None else shape[axis_of("size", dim, len(shape))]
 
     def dim(self) -> builtins.int:
@@ -241,13 +247,13 @@ class Tensor(Variable):
     __xor__, __ixor__ = with_in_place(compare.bitwise_xor)
     __lshift__, __ilshift__ = with_in_place(compare.shift_left)
     __rshift__, __irshift__ = with_in_place(compare.shift_right)
-    __radd__, __rmul__, __rand__, __ror__, __rxor__ = __add__, __mul__, __and__, __or__, __xor__
+    __radd__, __rmul__, __rand__, __ror__, __rxor__ = __add__, _of_numbers(__mul__), __and__, __or__, __xor__
     __rsub__, __rtruediv__, __rpow__ = reflected(__sub__), reflected(__truediv__), reflected(__pow__)
     __rfloordiv__, __rmod__ = reflected(__floordiv__), reflected(__mod__)
     __neg__, __abs__, __invert__ = arithmetic.neg, arithmetic.abs, compare.bitwise_not
     __matmul__ = matmul.matmul
     __lt__, __le__, __gt__, __ge__ = compare.lt, compare.le, compare.gt, compare.ge
-    __eq__, __ne__, __hash__ = _comparison(compare.eq), _comparison(compare.ne), object.__hash__
+    __eq__, __ne__, __hash__ = _of_numbers(compare.eq), _of_numbers(compare.ne), object.__hash__
     __getitem__, __setitem__ = subscript.getitem, subscript.setitem
 
     # Python, NumPy and other libraries
@@ -432,6 +438,7 @@ class Tensor(Variable):
     diag_embed = selection.diag_embed
     diagonal = selection.diagonal
     fill_diagonal_ = selection.fill_diagonal_
+    histc = selection.histc
     masked_select = selection.masked_select
     nonzero = selection.nonzero
     repeat_interleave = selection.repeat_interleave
@@ -455,6 +462,7 @@ class Tensor(Variable):
     mean = reduce.mean
     norm = reduce.norm
     prod = reduce.prod
+    renorm, renorm_ = with_in_place(reduce.renorm)
     row_sum = reduce.row_sum
     squared_frobenius = reduce.squared_frobenius
     standardize = reduce.standardize

@@ -1,9 +1,12 @@
 """The switches and names that PyTorch scripts touch before they get to work."""
 
+import fnmatch
+import importlib
+
 import pytest
 
 import microdl
-from microdl import nn
+from microdl import _missing, nn
 
 
 def test_device_queries_agree_with_one_another():
@@ -51,7 +54,7 @@ def test_speed_switches_leave_a_training_step_as_it_was():
         (nn, "LazyLinear", "input size"),
         (nn.functional, "upsample_nearest", "interpolate"),
         (microdl.vision.models, "vgg16", "change its imports"),
-        (microdl.optim, "LBFGS", "subclass Optimizer"),
+        (microdl.optim, "RAdam", "subclass Optimizer"),
         (nn, "Nonsense", "has no attribute 'Nonsense'$"),
     ],
 )
@@ -59,6 +62,12 @@ def test_a_missing_name_comes_with_advice(module, name, advice):
     assert not hasattr(module, name)
     with pytest.raises(AttributeError, match=advice):
         getattr(module, name)
+
+
+def test_no_advice_is_for_a_name_that_exists():
+    for module, advice in _missing._ADVICE.items():
+        names = importlib.import_module(module).__all__
+        assert [name for patterns in advice for each in patterns.split() for name in fnmatch.filter(names, each)] == []
 
 
 @pytest.mark.parametrize(

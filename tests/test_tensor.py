@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import microdl
+from microdl._engine import OPS
 from microdl.nn import functional as F
 
 
@@ -156,3 +157,20 @@ def test_errors_name_the_op_and_what_arrived(call, error, message):
 def test_a_wrong_type_is_refused_by_name(call, message):
     with pytest.raises(TypeError, match=message):
         call(microdl.ones(2, 3))
+
+
+def test_an_unknown_keyword_names_the_constructor():
+    with pytest.raises(TypeError, match="randn got an unexpected keyword argument 'require_grad'"):
+        microdl.randn(2, require_grad=True)
+
+
+def test_grad_can_be_deleted():
+    x = microdl.ones(1).with_grad()
+    del x.grad
+    assert x.grad is None
+
+
+def test_new_dropout_seeds_make_no_new_plans():
+    x, plans = microdl.ones(3, 5), OPS["dropout"]._plans
+    plans.clear()
+    assert len({str(microdl.nn.functional.dropout(x)) for _ in range(9)}) > 1 and len(plans) == 1

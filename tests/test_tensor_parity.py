@@ -10,6 +10,9 @@ import microdl
 torch = pytest.importorskip("torch")
 
 EXPRESSIONS = """
+[0] * i[2, 0]; t.empty(2, 3, 4, 5, memory_format=t.channels_last).is_contiguous(memory_format=t.channels_last)
+t.histc(x, 5); m.histc(4, -1, 1); t.ones(3).histc(4); x[:0].histc(2); x.histc(2, 1, 0); x.sum().size(0)
+t.cosine_similarity(m, x[0]); t.pairwise_distance(m, x[0]); t.conv1d(x, x); x.renorm_(2, 1, 2.5); m[0].renorm(2, 0, 1)
 t.tensor([t.ones(1), t.zeros(1)]); t.tensor([np.int64(1), 2.5]); t.tensor([1.0, np.float64(2)]); t.tensor([0, x.sum()])
 x[[[0, 1], [1, 2]]]; x[[slice(None), slice(0, 2)]]; x[[t.tensor(0), t.tensor(1)]]; t.where((x > 0).byte(), x, -x)
 t.full((300_000,), 0.1).cumsum(0); x.norm(np.int64(3)); x[0].fill_diagonal_(7); x[0, :, :3].addmm_(x[1], x[1].T, beta=2)

@@ -76,6 +76,7 @@ class OpNode(Node):
     """An applied Op, with just the values that its rules read. Making one attaches it to the result."""
 
     returns_new_tensors = True
+    refill: Callable[[], None] | None = None  # if its values were dropped to save memory, what computes them again
 
     def __init__(self, plan: Plan, args: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> None:
         self.plan = plan
@@ -114,9 +115,17 @@ class OpNode(Node):
             with switched(grad_enabled=False):
                 self.values[place], self.guards = self.saved()[place].clone(), [(place, Memory(), 0)]
 
+    def refill_from(self, twin: OpNode) -> None:
+        """Take the values that a repeat of this step saved. Those that both read must not have changed in between."""
+        self.values, self.refill = twin.saved(), None
+        self.guards = [old if old[1] is new[1] else new for old, new in zip(self.guards, twin.guards, strict=True)]
+        self.writes = self.count_writes()
+
     def saved(self) -> list[Any]:
         """[*args, *outputs], with None for each tensor that no rule reads."""
         op = self.plan.op
+        if self.refill is not None:
+            self.refill()
         if self.values is None:
             raise freed_error(op.name)
         for place, memory, version in self.guards:

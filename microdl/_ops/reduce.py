@@ -13,14 +13,14 @@ from microdl._errors import DTypeError, ShapeError
 from microdl._kernels.backend import Array
 from microdl._ops.conventions import public, same_shape
 from microdl._ops.join import cat
-from microdl._size import Dims, Shape, axes_of, axis_of, broadcast, integers
+from microdl._size import Dims, Shape, axes_of, axis_of, broadcast, integers, resized
 
 if TYPE_CHECKING:
     from microdl._tensor import Tensor
 
 __all__ = [
     "all", "amax", "amin", "any", "cdist", "count_nonzero", "cumprod", "cumsum", "diff", "dist", "logsumexp", "mean",
-    "norm", "prod", "std", "std_mean", "sum", "var", "var_mean",
+    "norm", "prod", "renorm", "std", "std_mean", "sum", "var", "var_mean",
 ]  # fmt: skip
 
 
@@ -221,6 +221,16 @@ def norm(
     if math.isinf(order):
         return (amax if order > 0 else amin)(input.abs(), dim, keepdim)
     return _norm(input, axes_of("norm", dim, input.ndim), keepdim, float(order))
+
+
+@public
+def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
+    """Scale down each slice along `dim` whose p-norm is above `maxnorm`, to that norm."""
+    if input.ndim < 2 or p <= 0 or maxnorm < 0:
+        found = f"shape {tuple(input.shape)}, p={p} and maxnorm={maxnorm}"
+        raise ShapeError(f"renorm needs at least 2 axes, a positive p and a maxnorm of at least 0, got {found}")
+    norms = norm(input, p, resized(tuple(range(input.ndim)), axis_of("renorm", dim, input.ndim)), True)
+    return input * (maxnorm / (norms + 1e-7)).where(norms > maxnorm, 1)
 
 
 @public

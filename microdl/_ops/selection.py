@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from microdl._tensor import Tensor
 
 __all__ = [
-    "argwhere", "bincount", "diag", "diag_embed", "diagonal", "masked_select", "nonzero", "repeat_interleave", "trace",
-    "tril", "triu", "unique",
+    "argwhere", "bincount", "diag", "diag_embed", "diagonal", "histc", "masked_select", "nonzero", "repeat_interleave",
+    "trace", "tril", "triu", "unique",
 ]  # fmt: skip
 
 
@@ -193,3 +193,16 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
     length = max(int(input.max()) + 1 if len(input) else 0, minlength)
     weights = input.new_ones(input.shape, dtype=_dtype.int64) if weights is None else weights
     return weights.segment_sum(input.long(), 0, length)
+
+
+@public
+def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    """How many elements lie in each of `bins` equal parts of [min, max]; if those are equal, of the elements' range."""
+    values, limits = values_of(input).astype(np.float64), (float(min), float(max))
+    if min == max and values.size:
+        limits = values.min(), values.max()
+    if bins < 1 or not np.isfinite(limits).all() or limits[0] > limits[1]:
+        raise ShapeError(f"histc needs some bins and a finite range, got {bins} from {limits[0]} to {limits[1]}")
+    margin = limits[0] == limits[1]
+    counts = np.histogram(values, bins, (limits[0] - margin, limits[1] + margin))[0]
+    return tensor(counts, dtype=input.dtype, device=input.device)

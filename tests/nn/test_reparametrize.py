@@ -49,3 +49,20 @@ def test_weight_norm_starts_from_the_same_weight_and_spectral_norm_reaches_one()
     np.testing.assert_allclose(layer.weight.detach().numpy(), [[1, 0, 0], [0, 0, 0.25]], atol=1e-6)
     with pytest.raises(ValueError, match=r"named 'weight', but Linear has \['bias', 'weight_orig'\]"):
         nn.utils.spectral_norm(layer)
+
+
+def test_removing_weight_norm_keeps_the_present_weight():
+    layer, x = nn.utils.weight_norm(nn.Conv1d(2, 3, 2)), microdl.randn(1, 2, 5)
+    layer.weight_g.data.mul_(2)
+    expected = layer.weight * 2
+    assert list(nn.utils.remove_weight_norm(layer).state_dict()) == ["bias", "weight"]
+    assert microdl.allclose(layer(x), nn.functional.conv1d(x, expected, layer.bias)) and layer.weight.is_leaf
+    with pytest.raises(ValueError, match="no weight_norm of 'weight'"):
+        nn.utils.remove_weight_norm(layer)
+
+
+def test_parameters_go_to_a_vector_and_back():
+    layer = nn.Linear(2, 2)
+    nn.utils.vector_to_parameters(microdl.arange(6.0), layer.parameters())
+    assert layer.weight.tolist() == [[0, 1], [2, 3]] and layer.bias.tolist() == [4, 5]
+    assert nn.utils.parameters_to_vector(layer.parameters()).tolist() == list(range(6))

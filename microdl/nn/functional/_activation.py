@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable
 
@@ -12,6 +13,7 @@ from microdl._ops.activation import elu, hardtanh, leaky_relu, relu, softplus
 from microdl._ops.compare import where
 from microdl._sampling import rand_like
 from microdl._tensor import Tensor
+from microdl.nn.functional._dropout import dropout
 from microdl.nn.functional._variants import in_place
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805  # Klambauer et al., 2017
@@ -120,6 +122,30 @@ def log_softmax(
 ) -> Tensor:
     """log(softmax(input)), without overflow."""
     return _softmax.log_softmax(input, _softmax_dim("log_softmax", input, dim, _stacklevel), dtype=dtype)
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+) -> Tensor:
+    """softmax(scale * query @ key.mT + attn_mask) @ value. By default `scale` is 1 / sqrt(the size of the last axis).
+
+    A bool mask is True where a query may see a key, and `is_causal` hides later keys. One that sees none gets zeros.
+    """
+    scores = query @ key.mT * (query.size(-1) ** -0.5 if scale is None else scale)
+    if is_causal:
+        scores = where(scores.new_ones(scores.shape[-2:], dtype=_dtype.bool).tril(), scores, -math.inf)
+    if attn_mask is None:
+        return dropout(scores.softmax(-1), dropout_p) @ value
+    scores = where(attn_mask, scores, -math.inf) if attn_mask.dtype is _dtype.bool else scores + attn_mask
+    blind = (scores == -math.inf).all(-1, True)
+    return dropout(scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0), dropout_p) @ value
 
 
 relu_, leaky_relu_, rrelu_ = in_place(relu), in_place(leaky_relu), in_place(rrelu)

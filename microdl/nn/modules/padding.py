@@ -23,7 +23,7 @@ class _PadNd(Module):
 
     def __init__(self, padding: Ints) -> None:
         super().__init__()
-        self.padding = _ntuple(2 * self._rank, padding)
+        self.padding = _ntuple(2 * self._rank)(padding)
 
     def forward(self, input: Tensor) -> Tensor:
         return F.pad(input, self.padding, self._mode, self.value)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
@@ -10,11 +9,11 @@ from microdl._tensor import Tensor
 from microdl.nn.modules.module import Module
 
 
-def _ntuple(count: int, value: Any) -> tuple[Any, ...]:
-    return tuple(value) if isinstance(value, Iterable) else (value,) * count
+def _ntuple(count: int) -> Callable[[Any], tuple[Any, ...]]:
+    return lambda value: tuple(value) if isinstance(value, Iterable) else (value,) * count
 
 
-_single, _pair, _triple = (functools.partial(_ntuple, count) for count in (1, 2, 3))
+_single, _pair, _triple, _quadruple = map(_ntuple, (1, 2, 3, 4))  # which layers written for PyTorch import
 
 
 class _Wrapper(Module):

@@ -75,6 +75,17 @@ def weight_norm(module: Layer, name: str = "weight", dim: int | None = 0) -> Lay
     return module
 
 
+def remove_weight_norm(module: Layer, name: str = "weight") -> Layer:
+    """Undo `weight_norm`, leaving a plain parameter with the weight's present value."""
+    for handle, (hook, *_) in module._forward_pre_hooks.items():
+        if isinstance(hook, _WeightNorm) and hook.name == name:
+            hook(module)
+            del module._forward_pre_hooks[handle], module._parameters[f"{name}_g"], module._parameters[f"{name}_v"]
+            setattr(module, name, Parameter(getattr(module, name)))
+            return module
+    raise ValueError(f"remove_weight_norm found no weight_norm of {name!r} in {type(module).__name__}")
+
+
 def spectral_norm(
     module: Layer, name: str = "weight", n_power_iterations: int = 1, eps: float = 1e-12, dim: int | None = None
 ) -> Layer:

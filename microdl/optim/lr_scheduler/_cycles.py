@@ -64,6 +64,33 @@ class CosineAnnealingWarmRestarts(LRScheduler):
         return [_cosine(base, self.eta_min, self.T_cur / self.T_i) for base in self.base_lrs]
 
 
+class SWALR(LRScheduler):
+    """Move the rate to `swa_lr` over `anneal_epochs`, along a "cos" or "linear" curve, and hold it there."""
+
+    def __init__(
+        self, optimizer: Optimizer, swa_lr: PerGroup, anneal_epochs: int = 10, anneal_strategy: str = "cos",
+        last_epoch: int = -1,
+    ) -> None:  # fmt: skip
+        self._attach(optimizer, last_epoch)
+        check_choice("anneal_strategy", anneal_strategy, "cos", "linear")
+        if not isinstance(anneal_epochs, int) or anneal_epochs < 0:
+            raise ValueError(f"anneal_epochs must be an integer of at least 0, got {anneal_epochs}")
+        self.anneal_epochs, self.anneal_strategy = anneal_epochs, anneal_strategy
+        for group, rate in zip(optimizer.param_groups, per_group(optimizer, "swa_lr", swa_lr), strict=True):
+            group["swa_lr"] = rate
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        # Built on the present rates, as it takes over from another schedule.
+        now, before = self._left(self.last_epoch), self._left(max(self.last_epoch - 1, 0))
+        return [_line(group["swa_lr"], group["lr"], now and now / before) for group in self.optimizer.param_groups]
+
+    def _left(self, epoch: int) -> float:
+        """The share of the way that remains."""
+        curve = _cosine if self.anneal_strategy == "cos" else _line
+        return curve(1, 0, epoch / self.anneal_epochs) if epoch < self.anneal_epochs else 0
+
+
 class _Cycle(LRScheduler):
     """A per-batch schedule that can move the momentum, or Adam's first beta, against the rate."""
 

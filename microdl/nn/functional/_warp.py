@@ -1,0 +1,73 @@
+"""Sampling an image at computed positions, as spatial transformers and optical flow do."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from microdl._creation import arange, linspace, ones_like
+from microdl._errors import ShapeError
+from microdl._ops.activation import hardtanh
+from microdl._ops.join import meshgrid, stack
+from microdl._size import integers
+from microdl._tensor import Tensor
+from microdl.nn.functional._variants import check_rank
+
+
+def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:
+    """The grid for `grid_sample` that applies the matrices theta (N, 2, 3) or (N, 3, 4) to a result of `size`."""
+    check_rank("affine_grid", theta, 3)
+    shape = integers("affine_grid", (size,))
+    space, rank = shape[2:], len(shape) - 2
+    if rank not in (2, 3) or theta.shape != (shape[0], rank, rank + 1) or min(space) < 1:
+        found = f"{tuple(theta.shape)} for {shape}"
+        raise ShapeError(f"affine_grid needs theta (N, 2, 3) for (N, C, H, W), or (N, 3, 4) for 5-D, got {found}")
+    reaches = [1 if align_corners and length > 1 else 1 - 1 / length for length in space]
+    steps = (linspace(-reach, reach, n, dtype=theta.dtype) for reach, n in zip(reaches, space, strict=True))
+    axes = meshgrid(*steps, indexing="ij")
+    points = stack([*reversed(axes), ones_like(axes[0])], -1).flatten(0, -2)  # (pixels, rank + 1): x, y, [z,] 1
+    return (points.to(theta.device) @ theta.mT).unflatten(1, space)
+
+
+def _taps(place: Tensor, size: int, mode: str, padding_mode: str, align_corners: bool) -> list[tuple[Tensor, Tensor]]:
+    """The index and the weight of each pixel that a sample reads along one axis."""
+    low, span = (0, size - 1) if align_corners else (-0.5, size)
+    offset = (place + 1) * (span / 2)
+    if padding_mode == "reflection" and span:
+        offset = span - (offset % (2 * span) - span).abs()
+    position = offset + low if padding_mode == "zeros" else hardtanh(offset + low, 0, size - 1)
+    if mode == "nearest":
+        taps = [(position.round(), ones_like(position))]
+    else:
+        first = position.detach().floor()
+        taps = [(first, first + 1 - position), (first + 1, position - first)]
+    return [(at.long().clamp(0, size - 1), weight.masked_fill((at < 0) | (at >= size), 0)) for at, weight in taps]
+
+
+def grid_sample(
+    input: Tensor, grid: Tensor, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool | None = None
+) -> Tensor:
+    """Read input (N, C, [D,] H, W) at the points (x, y[, z]) of grid (N, *space, 2 or 3), whose edges are -1 and 1.
+
+    `mode` is "bilinear" or "nearest". Beyond the edges lie "zeros", the "border" or a "reflection".
+    """
+    check_rank("grid_sample", input, 4, 5)
+    check_rank("grid_sample's grid", grid, input.ndim)
+    batch, _, *space = input.shape
+    if (len(grid), grid.size(-1)) != (batch, len(space)) or 0 in space:
+        found = f"{tuple(input.shape)} and {tuple(grid.shape)}"
+        raise ShapeError(f"grid_sample needs images with pixels and a grid ({batch}, ..., {len(space)}), got {found}")
+    if mode not in ("bilinear", "nearest") or padding_mode not in ("zeros", "border", "reflection"):
+        raise ShapeError(
+            "grid_sample needs a mode of 'bilinear' or 'nearest' and a padding_mode of 'zeros', 'border' or "
+            f"'reflection', got {mode!r} and {padding_mode!r}"
+        )
+    axes = zip(reversed(grid.unbind(-1)), space, strict=True)
+    taps = [_taps(place, size, mode, padding_mode, bool(align_corners)) for place, size in axes]
+    pixels, samples = input.movedim(1, -1), arange(batch, device=input.device).view(batch, *[1] * len(space))
+    terms = []
+    for corner in itertools.product(*taps):
+        indices, weights = zip(*corner, strict=True)
+        terms.append(pixels[samples, *indices] * math.prod(weights[1:], start=weights[0]).unsqueeze(-1))
+    return sum(terms[1:], terms[0]).movedim(-1, 1).clone()
