@@ -59,7 +59,7 @@ static char stacks[FIBERS][STACK_BYTES];
 static void (*body)(void**);
 static void** arguments;
 
-#define SWITCHES __attribute__((noinline, noclone, no_sanitize("address", "undefined")))
+#define SWITCHES __attribute__((noipa, no_sanitize("address", "undefined")))
 
 SWITCHES static void jump(Place to) { __builtin_longjmp(to, 1); }
 

@@ -17,7 +17,12 @@ HEADER = Path(__file__).with_suffix(".h")
 BUILD = Path(__file__).parents[2] / "build" / "cuda-shim"
 FLAGS = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fno-gnu-unique", "-fno-strict-aliasing", "-Wl,-Bsymbolic"]
 # The sanitizer is not told of the fibers' stacks, so local arrays are left to the bounds checks of `undefined`.
-SANITIZERS = ["-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "--param=asan-stack=0"]
+# A tile's sums stay out of memory, and so unchecked and quick, only once -O3 has unrolled their loops. The checks that
+# are turned off would prevent that, and `address` catches a bad pointer when it is used.
+SANITIZERS = [
+    "-O3", "-g1", "-fsanitize=address,undefined", "-fno-sanitize=null,object-size,pointer-overflow",
+    "-fno-sanitize-recover=all", "--param=asan-stack=0",
+]  # fmt: skip
 
 
 def build(code):

@@ -2,8 +2,11 @@
 
 import importlib.util
 import inspect
+import os
 import pkgutil
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -92,3 +95,27 @@ def test_cuda_shim_notices_planted_mistakes(shim):
         reverses(0, 0)
     assert reverses(np.int32(0), 0)
     assert not reverses(np.int32(2), 1000)
+
+
+STRAYING = """
+import numpy as np
+from tests.cuda import stand_in
+module = stand_in.RawModule('''#define KERNEL extern "C" void
+KERNEL stray(int* values, int one) { __shared__ int shared[256]; int own[4] = {}; values[0] = %s; }
+''')
+module.get_function("stray")((1,), (256,), (stand_in.asarray(np.zeros(256, np.int32)), np.int32(1)))
+"""
+
+
+@pytest.mark.skipif(not os.environ.get("MICRODL_SHIM_SANITIZE"), reason="needs the sanitizers, as in .ci/full")
+@pytest.mark.parametrize(
+    ("read", "report"),
+    [
+        ("values[threadIdx.x + one]", "heap-buffer-overflow"),
+        ("(shared[threadIdx.x] = one, (shared + one)[threadIdx.x])", "global-buffer-overflow"),
+        ("own[3 + one]", "out of bounds"),
+        ("*(long long*)(values + one)", "misaligned"),
+    ],
+)
+def test_cuda_sanitizers_notice_planted_mistakes(shim, read, report):
+    assert report in subprocess.run([sys.executable, "-c", STRAYING % read], capture_output=True, text=True).stderr
