@@ -43,11 +43,18 @@ def running(x):
 ACTIVATIONS = [
     F.relu, F.relu6, F.leaky_relu, F.hardtanh, F.hardsigmoid, F.hardswish, F.elu, F.sigmoid, F.tanh, F.silu, F.gelu,
     lambda x: F.gelu(x, approximate="tanh"), F.softplus, lambda x: F.softplus(x, 2, 5), microdl.square, microdl.neg,
+    F.logsigmoid, microdl.abs, microdl.sign, lambda x: x.clamp(-1, 0.5), lambda x: x**3,
 ]  # fmt: skip
 # Each is a function of x and of further inputs, and those inputs' shapes given x's.
 CALLS = {
     **{f"{number} {each.__name__}": (each, None) for number, each in enumerate(ACTIVATIONS)},
     "in place": (lambda x: F.leaky_relu((F.relu6(x * 3, inplace=True) - 1).add_(x), 0.2, inplace=True), None),
+    "roots": (lambda x: (y := x * x + 0.1).sqrt() + y.rsqrt() + y.reciprocal() + y.log() + y**0.5 - y**-1, None),
+    "powers": (lambda x: x.exp() + x**2 + x**1, None),
+    "extremes": (lambda x, y: x.maximum(y) * x.minimum(y[:1]) + x.clamp(min=y), lambda s: [s]),
+    "norms": (lambda x: x.norm() * 0.1 + x.norm(dim=1, keepdim=True) + x.norm(dim=(2, 3), keepdim=True), None),
+    "slices": (lambda x: x[1:, :, ::2] + x[:-1, -1:, ::2, 1:2], None),
+    "indexing": (lambda x: x[[1, 1, -1]][:, :, microdl.tensor([[0, 2], [2, -1]])], None),
     "numbers": (lambda x: (2 - x) * 0.3 + 1 / (x * x + 1), None),
     "broadcast": (lambda x, a, b, c: x * a + b - c, lambda s: [(*s[:2], 1, 1), (s[0], 1, *s[2:]), s[3:]]),
     "gates": (lambda x, a, b, c: a * x * b * c, lambda s: [(*s[:2], 1, 1), (s[0], 1, *s[2:]), (s[1], 1, 1)]),
@@ -123,6 +130,15 @@ def test_activations_are_accurate_at_every_scale(function, isa):
     found, exact = function(x).numpy(), function(x.double()).numpy()
     np.testing.assert_allclose(found, exact, rtol=2e-5, atol=1e-14)
     np.testing.assert_allclose(found, exact, rtol=5e-7, atol=1e-7)
+
+
+@pytest.mark.parametrize("name", ["exp", "log", "sqrt", "reciprocal", "abs"])
+def test_arithmetic_is_right_to_the_ends_of_float32(name, isa):
+    sizes = np.concatenate([np.geomspace(1e-45, 3e38, 3000), np.linspace(0, 110, 4401), [np.inf, np.nan]])
+    x = np.concatenate([sizes, -sizes]).astype(np.float32)
+    with np.errstate(all="ignore"):
+        exact = getattr(np, name)(x.astype(float)).astype(np.float32)
+    np.testing.assert_allclose(getattr(microdl, name)(microdl.tensor(x)).numpy(), exact, rtol=3e-7, atol=2e-45)
 
 
 def scrambled(rng, shape):

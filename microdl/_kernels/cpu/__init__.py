@@ -9,7 +9,7 @@ from microdl._kernels.cpu.machine import load_runtime
 
 load_runtime()
 
-from microdl._kernels.cpu import channels, norm, pointwise, rows, walk, windows
+from microdl._kernels.cpu import channels, composed, norm, pointwise, rows, scatter, walk, windows
 from microdl._kernels.cpu.convolution import conv, conv_algorithm, conv_input_grad, conv_weight_grad
 from microdl._kernels.cpu.pool import empty
 from microdl._kernels.cpu.product import linear, matmul
@@ -23,9 +23,11 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "linear": linear,
     "matmul": matmul,
     **channels.KERNELS,
+    **composed.KERNELS,
     **norm.KERNELS,
     **pointwise.KERNELS,
     **rows.KERNELS,
+    **scatter.KERNELS,
     **walk.KERNELS,
     **windows.KERNELS,
 }

@@ -17,6 +17,7 @@ cdef extern from "simd/pointwise.h" nogil:
         const char* name
         int inputs
         float cycles
+        bint keeps_denormals
         TileFunction function
 
     struct PointwiseKernels:
@@ -64,7 +65,7 @@ cdef apply(int number, tuple inputs, tuple options, out):
         if isinstance(options[place], cnp.ndarray):
             return NotImplemented
         walk.tile.options[place] = options[place]
-    walk.keep_denormals = entry.cycles <= 1  # so that arithmetic is exactly NumPy's
+    walk.keep_denormals = entry.keeps_denormals
     walk.run(entry.function, entry.cycles)
     return result
 
@@ -114,6 +115,7 @@ def formulas():
         number += 1
     for name in ("hardtanh", "leaky_relu"):  # the sign of the result tells as much as the input's
         kernels[f"{name}_inplace"], kernels[f"{name}_inplace_backward"] = kernels[name], kernels[f"{name}_backward"]
+    kernels["clamp_min"], kernels["clamp_max"] = kernels["maximum"], kernels["minimum"]
     return kernels
 
 

@@ -92,15 +92,18 @@ INLINE Floats polynomial(Floats x, float first, Rest... rest) {
     return sum;
 }
 
+constexpr float LOG_2 = 0.693359375f, LOG_2_REST = -2.12194440e-4f;  // small multiples of the first are exact
+
 // exp(x) = scale * (1 + excess), where scale is a power of two: 0 below -87.7, and inf above 88.4.
+// With a `lift`, the scale is multiplied by two to that power, which moves those limits.
 struct Exponential {
     Floats scale, excess;
 
-    INLINE explicit Exponential(Floats x) {
+    INLINE explicit Exponential(Floats x, Floats lift = Floats{}, float lowest = -88) {
         constexpr float ROUND = 12582912 + 127;  // adding it leaves the nearest integer, biased, in the lowest bits
-        x = clamp(x, -88, 89);
-        const Floats shifted = x * 1.44269504f + ROUND, power = shifted - ROUND;
-        const Floats r = x - power * 0.693359375f + power * 2.12194440e-4f;  // log(2), in two parts
+        x = clamp(x, lowest, 89);
+        const Floats shifted = x * 1.44269504f + (ROUND + lift), power = shifted - (ROUND + lift);
+        const Floats r = x - power * LOG_2 - power * LOG_2_REST;
         scale = Floats(Vector<unsigned>(shifted) << 23);
         // A minimax fit for |r| <= log(2) / 2, with a relative error of 1e-8.
         excess = r + r * r * polynomial(r, 0.00138825284f, 0.00836654291f, 0.0416672005f, 0.166665435f, 0.499999982f);
@@ -112,6 +115,12 @@ INLINE Floats exp(Floats x) {
     return parts.scale * (1 + parts.excess);
 }
 
+// Right out to the ends of float32, denormals included, which costs a little more.
+INLINE Floats full_exp(Floats x) {
+    const Exponential parts(x, x < 0 ? broadcast(32.f) : broadcast(-32.f), -104);
+    return parts.scale * (1 + parts.excess) * (x < 0 ? broadcast(0x1p-32f) : broadcast(0x1p32f));
+}
+
 // For x <= 0.
 INLINE Floats expm1(Floats x) {
     const Exponential parts(x);
@@ -120,11 +129,22 @@ INLINE Floats expm1(Floats x) {
 
 INLINE Floats sigmoid(Floats x) { return 1 / (1 + exp(-x)); }
 
-// log(1 + t) is 2 atanh(t / (2 + t)), whose series is short for t <= 1.
-INLINE Floats softplus(Floats x) {
-    const Floats t = exp(-abs(x)), s = t / (2 + t);
-    return max(Floats{}, x) + s * polynomial(s * s, 2.f / 13, 2.f / 11, 2.f / 9, 2.f / 7, 2.f / 5, 2.f / 3, 2.f);
+// log(1 + t) is 2 atanh(t / (2 + t)), whose series is short for -1/2 <= t <= 1.
+INLINE Floats log1p(Floats t) {
+    const Floats s = t / (2 + t);
+    return s * polynomial(s * s, 2.f / 13, 2.f / 11, 2.f / 9, 2.f / 7, 2.f / 5, 2.f / 3, 2.f);
 }
+
+INLINE Floats log(Floats x) {
+    constexpr int ROOT_HALF = 0x3f3504f3;  // x is a power of two times a fraction between this and its inverse
+    const Ints tiny = x < 0x1p-126f, bits = Ints(abs(tiny ? x * 0x1p24f : x)) - ROOT_HALF;
+    const Floats fraction = Floats((bits & 0x7fffff) + ROOT_HALF);
+    const Floats power = __builtin_convertvector((bits >> 23) - (tiny & 24), Floats);
+    const Floats usual = log1p(fraction - 1) + power * LOG_2_REST + power * LOG_2;
+    return x > 0 ? (x < INF ? usual : x) : x == 0 ? broadcast(-INF) : broadcast(__builtin_nanf(""));
+}
+
+INLINE Floats softplus(Floats x) { return max(Floats{}, x) + log1p(exp(-abs(x))); }
 
 INLINE Floats tanh(Floats x) {
     const Floats drop = expm1(-2 * abs(x)), size = -drop / (drop + 2);

@@ -67,6 +67,7 @@ INLINE void map(const Tile tile, Formula formula) {
 constexpr Floats ZERO{};
 constexpr float CUBIC = 0.044715f, TWICE_SLOPE = 1.59576912f;  // of GELU's tanh approximation
 
+INLINE Floats sign_of(Floats x) { return x > 0 ? ZERO + 1 : x < 0 ? ZERO - 1 : ZERO; }
 INLINE Floats bell(Floats x) { return exp(-0.5f * x * x); }
 INLINE Floats gelu_slope(Floats x, Floats bell) { return normal_cdf(x, bell) + x * bell * 0.398942280f; }
 INLINE Floats cubic_gate(Floats x) { return sigmoid(TWICE_SLOPE * (x + CUBIC * x * x * x)); }
@@ -77,8 +78,20 @@ FORMULA(add, x, y, x + y)
 FORMULA(sub, x, y, x - y)
 FORMULA(mul, x, y, x * y)
 FORMULA(div, x, y, x / y)
+FORMULA(maximum, x, y, ((x > y) | (x != x)) ? x : y)
+FORMULA(minimum, x, y, ((x < y) | (x != x)) ? x : y)
 FORMULA(neg, x, unused, -x)
+FORMULA(sign, x, unused, sign_of(x))
+FORMULA(cube, x, unused, x * x * x)
+FORMULA(clamp_min_backward, g, x, x >= a ? g : ZERO)
+FORMULA(clamp_max_backward, g, x, x <= a ? g : ZERO)
+FUNCTION(abs, abs(x), g * sign_of(x))
 FUNCTION(square, x * x, g * (2 * x))
+FUNCTION(reciprocal, 1 / x, -g * (x * x))
+FUNCTION(sqrt, sqrt(x), g / (2 * x))
+FUNCTION(rsqrt, 1 / sqrt(x), -0.5f * g * (x * x * x))
+FUNCTION(exp, full_exp(x), g * x)
+FUNCTION(log, log(x), g / x)
 FUNCTION(relu, max(ZERO, x), x <= 0 ? ZERO : g)
 FUNCTION(leaky_relu, x > 0 ? x : x * a, x > 0 ? g : g * a)
 FUNCTION(hardtanh, clamp(x, a, b), ((x <= a) | (x >= b)) ? ZERO : g)
@@ -87,17 +100,24 @@ FUNCTION(hardswish, x * clamp(x + 3, 0, 6) / 6, x <= -3 ? ZERO : x < 3 ? g * (x 
 FUNCTION(elu, x > 0 ? x : a * expm1(x), x > 0 ? g : g * a * exp(x))
 FUNCTION(softplus, x * a > b ? x : softplus(x * a) * (1 / a), x * a > b ? g : g * sigmoid(x * a))
 FUNCTION(sigmoid, sigmoid(x), g * x * (1 - x))
+FUNCTION(logsigmoid, -softplus(-x), g * sigmoid(-x))
 FUNCTION(tanh, tanh(x), g * (1 - x * x))
 FUNCTION(silu, x / (1 + exp(-x)), g * gated_slope(x, sigmoid(x), 1 + ZERO))
 FUNCTION(gelu, x * normal_cdf(x, bell(x)), g * gelu_slope(x, bell(x)))
 FUNCTION(gelu_tanh, x * cubic_gate(x), g * gated_slope(x, cubic_gate(x), TWICE_SLOPE * (1 + 3 * CUBIC * x * x)))
 
-#define BOTH(name, cycles) {#name, 1, cycles, name##_forward}, {#name "_backward", 2, cycles, name##_backward}
+// Arithmetic keeps denormals, as NumPy's does. The smooth activations would make many, and need none.
+constexpr bool KEEP = true, FLUSH = false;
+#define ONE(name, inputs) {#name, inputs, 1, KEEP, name}
+#define BOTH(name, ...) {#name, 1, __VA_ARGS__, name##_forward}, {#name "_backward", 2, __VA_ARGS__, name##_backward}
 constexpr Map MAPS[] = {
-    {"add", 2, 1, add}, {"sub", 2, 1, sub}, {"mul", 2, 1, mul}, {"div", 2, 1, div}, {"neg", 1, 1, neg},
-    BOTH(square, 1), BOTH(relu, 1), BOTH(leaky_relu, 1), BOTH(hardtanh, 1), BOTH(hardsigmoid, 1), BOTH(hardswish, 1),
-    BOTH(elu, 3), BOTH(sigmoid, 3), BOTH(tanh, 3), BOTH(silu, 3), BOTH(gelu, 4), BOTH(gelu_tanh, 4),
-    BOTH(softplus, 4), {},
+    ONE(add, 2), ONE(sub, 2), ONE(mul, 2), ONE(div, 2), ONE(maximum, 2), ONE(minimum, 2), ONE(neg, 1), ONE(sign, 1),
+    ONE(cube, 1), ONE(clamp_min_backward, 2), ONE(clamp_max_backward, 2),
+    BOTH(abs, 1, KEEP), BOTH(square, 1, KEEP), BOTH(reciprocal, 1, KEEP), BOTH(sqrt, 2, KEEP), BOTH(rsqrt, 2, KEEP),
+    BOTH(exp, 3, KEEP), BOTH(log, 3, KEEP), BOTH(relu, 1, KEEP), BOTH(leaky_relu, 1, KEEP), BOTH(hardtanh, 1, KEEP),
+    BOTH(hardsigmoid, 1, KEEP), BOTH(hardswish, 1, KEEP),
+    BOTH(elu, 3, FLUSH), BOTH(sigmoid, 3, FLUSH), BOTH(logsigmoid, 4, FLUSH), BOTH(tanh, 3, FLUSH),
+    BOTH(silu, 3, FLUSH), BOTH(gelu, 4, FLUSH), BOTH(gelu_tanh, 4, FLUSH), BOTH(softplus, 4, FLUSH), {},
 };
 
 // Operands: result, the values for true, those for false, and a mask of bytes that may have any step.

@@ -19,6 +19,7 @@ struct Map {
     const char* name;  // null at the end of the list
     int inputs;
     float cycles;  // for one element, roughly
+    bool keeps_denormals;
     TileFunction function;
 };
 

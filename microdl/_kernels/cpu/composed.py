@@ -1,0 +1,40 @@
+"""Kernels that are a few calls of the others, for ops whose generic NumPy form would be a cliff."""
+
+from typing import Any
+
+import numpy as np
+
+from microdl._kernels.cpu import channels, pointwise, walk
+from microdl._kernels.cpu.pool import empty
+
+_POWERS = {2: "square", 3: "cube", -1: "reciprocal", 0.5: "sqrt", -0.5: "rsqrt"}
+
+
+def pow(x: Any, exponent: Any, *, out: np.ndarray | None = None) -> Any:
+    """The common powers, and the ones in their derivatives."""
+    if isinstance(exponent, np.ndarray):
+        return NotImplemented
+    if exponent == 1:
+        return pointwise.KERNELS["mul"](x, 1, out=out)
+    return pointwise.KERNELS[_POWERS[exponent]](x, out=out) if exponent in _POWERS else NotImplemented
+
+
+def norm(x: np.ndarray, axes: tuple[int, ...], keepdim: bool, order: float) -> Any:
+    """The Euclidean norm, without storing the squares."""
+    squares = channels.KERNELS["sum"](x, axes, keepdim, x) if order == 2 else NotImplemented
+    return squares if squares is NotImplemented else np.sqrt(squares, out=squares)
+
+
+def embed(x: np.ndarray, shape: tuple[int, ...], bounds: tuple[Any, ...]) -> Any:
+    """Zeros of `shape`, in the memory order of x, with x in the slice that `bounds` gives."""
+    if x.dtype != np.float32 or x.ndim != len(shape) or x.ndim < 3:
+        return NotImplemented
+    result = empty(shape, x.dtype, abs(x.strides[1]) < abs(x.strides[-1]))
+    inside = result[tuple(slice(*bound) for bound in bounds)]
+    for target, source in (result, np.zeros((), x.dtype)), (inside, x):
+        if walk.KERNELS["copy"](target, source, out=target) is NotImplemented:
+            target[...] = source
+    return result
+
+
+KERNELS = {kernel.__name__: kernel for kernel in (pow, norm, embed)}
