@@ -1,3 +1,4 @@
+import itertools
 import os
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -66,7 +67,34 @@ def test_every_algorithm_agrees_with_the_oracle_on_random_geometries(isa, dtype)
                 actual = run_choice(choice, pass_name, *arrays, geometry, bias)
                 assert relative_error(actual, expected) <= BOUND[dtype], (geometry, pass_name, choice)
                 seen.add(choice.name.split()[0])
-    assert seen == {"direct", "direct-lanewise", "direct-dot"} | ({"winograd"} if dtype is np.float32 else set())
+    assert seen == {"direct", "direct-lanewise", "direct-dot"} | (
+        {"winograd", "direct-depthwise"} if dtype is np.float32 else set()
+    )
+
+
+def test_depthwise_agrees_with_the_oracle_for_every_compiled_shape(isa):
+    rng = np.random.default_rng(0)
+    for taps, (stride, dilation) in itertools.product(range(1, 8), [(1, 1), (2, 1), (1, 3)]):
+        channels, rank = int(rng.integers(16, 50)), int(rng.integers(1, 4))
+        space = *[5, 6][: rank - 1], int(rng.integers(19, 90 if rank > 1 else 450))
+        padding = tuple(map(tuple, rng.integers(0, 5, (rank, 2)).tolist()))
+        shapes = (2, channels, *space), (channels, 1, *[2, 3][: rank - 1], taps)
+        geometry = ConvGeometry(*shapes, (stride,) * rank, padding, (1,) * (rank - 1) + (dilation,), channels)
+        arrays = operands(rng, geometry)
+        for pass_name, expected in oracle(*arrays, geometry).items():
+            runtime.set_num_threads(rng.choice([1, 2, 3]))
+            options = [choice for choice in choices(geometry, 4, pass_name) if choice.name == "direct-depthwise"]
+            errors = [relative_error(run_choice(each, pass_name, *arrays, geometry), expected) for each in options]
+            assert max(errors) < 1e-6, (geometry, pass_name)
+
+
+@pytest.mark.parametrize("channel", [0, 17, 20])
+def test_an_infinity_in_a_depthwise_input_reaches_only_the_taps_that_meet_it(channel, isa):
+    geometry = geometry_of((1, 21, 3, 12), (21, 1, 3, 3), groups=21)
+    x, weight, grad = operands(np.random.default_rng(0), geometry)
+    x[0, channel, 1, 11] = np.inf
+    spoilt = ~np.isfinite(run("weight_grad", x, weight, grad, geometry))
+    assert np.argwhere(spoilt).tolist() == [[channel, 0, 1, 2]]
 
 
 WINOGRAD_LAYERS = {
@@ -119,6 +147,7 @@ def test_one_nan_spoils_its_neighbourhood():
         *(geometry_of((2, channels, 24, 24), (channels, channels, 3, 3), padding=1) for channels in (63, 64, 65)),
         geometry_of((6, 1024, 12, 12), (16, 1024, 3, 3), padding=1),  # a long sum over channels
         geometry_of((3, 8, 300, 300), (16, 8, 3, 3), padding=1),  # and one over pixels, taken in several rounds
+        geometry_of((6, 16, 300, 300), (16, 1, 3, 3), padding=1, groups=16),
         geometry_of((1, 40, 12, 12, 12), (24, 40, 5, 5, 5), padding=2),
     ],
 )

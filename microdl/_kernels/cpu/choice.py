@@ -9,10 +9,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from microdl._kernels.cpu.correlation import Axis, Correlation
+from microdl._kernels.cpu.depthwise import LONGEST_ROW, LONGEST_STRIDE
 from microdl._kernels.cpu.tiling import ERROR_GAIN, Tiling, tilings
 
 MOVE = 3.0  # to load a vector and store it elsewhere
 PACK = 4.0  # to transpose one vector of a filter
+PRODUCT = 6.0  # to start and store one vector of sums in the micro-kernel
+RAGGED = 1.7  # how much slower a transform is on channels that fill no whole vectors
 STRIP = 400.0  # to set up the transforms of a row of tiles
 LAUNCH = 20_000.0  # Winograd's extra set-up; it also keeps toy examples exact
 MAX_ERROR = 1e-5  # the estimated relative error allowed to a tiling: half of what is promised
@@ -30,10 +33,8 @@ class Choice(NamedTuple):
 
 def direct_choices(correlation: Correlation, lanes: int, for_weight: bool) -> Iterator[Choice]:
     """The micro-kernels that can run the direct algorithm."""
-    batch, axes, groups, inputs, outputs, _ = correlation
-    sources = batch * math.prod(axis.source_size for axis in axes)
-    pixels = batch * math.prod(sum(phase.positions for phase in axis.phases) for axis in axes)
-    pairs = batch * math.prod(sum(phase.positions * phase.taps for phase in axis.phases) for axis in axes)
+    _, _, groups, inputs, outputs, _ = correlation
+    sources, pixels, pairs = _count(correlation)
     gather = MOVE * sources * groups * inputs / lanes
 
     def cost(vectors: float, slowdown: float) -> float:
@@ -47,6 +48,17 @@ def direct_choices(correlation: Correlation, lanes: int, for_weight: bool) -> It
     if outputs < lanes <= inputs and not for_weight:
         work = groups * outputs * (1.2 * pairs * (math.ceil(inputs / lanes) + 1) + 6 * pixels)
         yield Choice(gather + work, "direct-dot", correlation)
+
+
+def depthwise_choices(correlation: Correlation, lanes: int) -> Iterator[Choice]:
+    """The depthwise micro-kernel, if one is compiled for the width's taps and stride."""
+    width = correlation.axes[2]
+    is_depthwise = correlation.inputs == correlation.outputs == 1 and correlation.groups >= lanes
+    slides = width.source_stride <= (LONGEST_STRIDE if width.shift_step == 1 else 1)
+    if is_depthwise and slides and all(phase.taps <= LONGEST_ROW for phase in width.phases):
+        sources, pixels, pairs = _count(correlation)
+        cost = pairs + MOVE * (sources + pixels) + PACK * correlation.taps
+        yield Choice(math.ceil(correlation.groups / lanes) * cost, "direct-depthwise", correlation)
 
 
 def winograd_choices(correlation: Correlation, lanes: int, for_weight: bool) -> Iterator[Choice]:
@@ -65,6 +77,15 @@ def winograd_choices(correlation: Correlation, lanes: int, for_weight: bool) -> 
     if total < math.inf:
         largest = max(phases, key=lambda pair: math.prod(tiling.points for tiling in pair[1]))
         yield Choice(total, _name(*largest), correlation, tuple(phases))
+
+
+def _count(correlation: Correlation) -> tuple[int, int, int]:
+    """The source's pixels, the target's, and the pairs of a target pixel and a tap."""
+    batch, axes = correlation.batch, correlation.axes
+    sources = batch * math.prod(axis.source_size for axis in axes)
+    pixels = batch * math.prod(sum(phase.positions for phase in axis.phases) for axis in axes)
+    pairs = batch * math.prod(sum(phase.positions * phase.taps for phase in axis.phases) for axis in axes)
+    return sources, pixels, pairs
 
 
 def _phases(axis: Axis) -> list[Axis]:
@@ -104,9 +125,11 @@ def _winograd_cost(phase: Correlation, option: tuple[Tiling, ...], lanes: int, f
 
     products = depth.products * height.products * width.products * phase.inputs
     source = parts * math.ceil(phase.groups * phase.inputs / lanes) * sweeps(height.points, width.outputs)
-    target = vectors * (products * (1.2 if phase.outputs <= lanes else 1) + sweeps(height.outputs, width.outputs))
-    stores = MOVE * vectors * points * (parts * phase.inputs / 40 if for_weight else 1)
-    strips = STRIP * (parts + vectors / 2) / min(width.tiles_per_grid, 4)
+    back = sweeps(height.outputs, width.outputs) * (RAGGED if phase.outputs % lanes else 1)
+    target = vectors * (products * (1.2 if phase.outputs <= lanes else 1) + back)
+    stores = PRODUCT * vectors * points * (parts * phase.inputs / 40 if for_weight else 1)
+    panels = phase.groups * math.ceil(phase.outputs / (2 * lanes))
+    strips = STRIP * (parts + panels) / min(width.tiles_per_grid, 4)
     filters = vectors * phase.inputs * (PACK * phase.taps + 1.5 * parts * sweeps(height.taps, width.taps))
     tiles = phase.batch * depth.tiles * height.tiles * width.tiles
     return LAUNCH + filters + tiles * (source + target + stores + strips)

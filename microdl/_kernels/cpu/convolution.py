@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from microdl._kernels.cpu import runtime, walk
-from microdl._kernels.cpu.choice import Choice, direct_choices, winograd_choices
+from microdl._kernels.cpu import runtime, schedule, walk
+from microdl._kernels.cpu.choice import Choice, depthwise_choices, direct_choices, winograd_choices
 from microdl._kernels.cpu.correlation import correlate
+from microdl._kernels.cpu.depthwise import Depthwise
 from microdl._kernels.cpu.direct import Direct
 from microdl._kernels.cpu.plan import Plan
 from microdl._kernels.cpu.pool import empty
@@ -51,7 +52,7 @@ def conv_weight_grad(x: np.ndarray, grad: np.ndarray, geometry: ConvGeometry) ->
         source, target = (grad, x) if recipe.is_backward else (x, grad)
         if not recipe.plans:
             weight.fill(0)
-        if all(plan.differentiate(source, target, weight, index > 0) for index, plan in enumerate(recipe.plans)):
+        if all(schedule.differentiate(plan, source, target, weight, i > 0) for i, plan in enumerate(recipe.plans)):
             break
     return weight
 
@@ -82,7 +83,7 @@ def _correlate(
         recipe = _find_recipe(geometry, dtype.itemsize, pass_name, direct)
         if not recipe.covers_target:
             np.moveaxis(target, 1, -1)[...] = 0 if bias is None else bias
-        if all(plan.correlate(source, weight, bias, target) for plan in recipe.plans):
+        if all(schedule.correlate(plan, source, weight, bias, target) for plan in recipe.plans):
             break
     return target
 
@@ -118,6 +119,8 @@ def choices(geometry: ConvGeometry, item: int, pass_name: str, direct: bool = Fa
         correlation = correlate(geometry, backward)
         if correlation.batch and all(axis.phases for axis in correlation.axes):
             found += direct_choices(correlation, lanes, for_weight)
+            if item == 4:
+                found += depthwise_choices(correlation, lanes)
             if item == 4 and not direct:
                 found += winograd_choices(correlation, lanes, for_weight)
     return found
@@ -126,6 +129,11 @@ def choices(geometry: ConvGeometry, item: int, pass_name: str, direct: bool = Fa
 def build(choice: Choice, item: int, pass_name: str) -> Recipe:
     """Makes the plans for a choice."""
     for_weight, threads = pass_name == "weight_grad", runtime.threads_for(choice.cost)
-    plans: list[Plan] = [Winograd(phase, tilings, threads, for_weight) for phase, tilings in choice.phases]
-    plans = plans or [Direct(choice.correlation, item, threads, choice.name, for_weight)]
+    plans: list[Plan]
+    if choice.phases:
+        plans = [Winograd(phase, tilings, threads, for_weight) for phase, tilings in choice.phases]
+    elif choice.name == "direct-depthwise":
+        plans = [Depthwise(choice.correlation, threads, for_weight)]
+    else:
+        plans = [Direct(choice.correlation, item, threads, choice.name, for_weight)]
     return Recipe(choice.name, tuple(plans), choice.correlation.covers_target, choice.correlation.is_backward)

@@ -44,6 +44,12 @@ class Axis(NamedTuple):
         return max(phase.positions for phase in self.phases)
 
     @property
+    def reach(self) -> int:
+        """How far past a position, in positions, its last tap can read."""
+        last = max(phase.shift + (phase.taps - 1) * self.shift_step for phase in self.phases)
+        return max(last // self.source_stride, 0)
+
+    @property
     def meets_padding(self) -> bool:
         """Whether any tap reads outside the source."""
         return any(

@@ -9,18 +9,15 @@ The same loops drive three micro-kernels:
 """
 
 cimport cython
-cimport numpy as cnp
 from libc.string cimport memcpy, memset
 
 from microdl._kernels.cpu.plan cimport (
-    PACK, UNPACK, UNPACK_AND_ADD, Loop, Operands, Packing, Panel, Plan, set_rows, set_runs, spread, tabulate
+    PACK, UNPACK, UNPACK_AND_ADD, Loop, Packing, Panel, Plan, Work, set_loops, spread, tabulate, tiles_in
 )
 from microdl._kernels.cpu.product cimport Ahead, Index, Matrix, Offsets, Product
 from microdl._kernels.cpu.runtime cimport ceil_div, round_up
 
 import numpy as np
-
-cnp.import_array()
 
 cdef Index SLAB_BYTES = 256 << 10  # leaves room in the second-level cache for filters and results
 cdef Index MOST_PIXELS = 288  # in a block
@@ -80,11 +77,10 @@ cdef class Direct(Plan):
     cdef int* picks  # lanewise: the source channel for each lane of a pixel in the slab
     cdef Packing packing
     cdef Index bias_at  # in the packed filters
-    cdef Index rows_at, runs_at, upstream_at  # in scratch, after the slab
-    cdef list tables  # owns the arrays that the pointers above lead into
+    cdef Index runs_at, upstream_at  # in scratch, after the table of rows
 
     def __init__(self, correlation, Index item, int threads, str name, bint for_weight):
-        self.lanewise, self.dot, self.tables = name == "direct-lanewise", name == "direct-dot", []
+        self.lanewise, self.dot = name == "direct-lanewise", name == "direct-dot"
         Plan.__init__(self, correlation, item, threads, for_weight, self.lanewise)
         cdef Index pitch = self.source_steps[3]
         self.fold = correlation.fold(self.kernels.lanes) if self.lanewise else 1
@@ -108,15 +104,11 @@ cdef class Direct(Plan):
             self.packing = Packing(NULL, self.inputs * self.width * item, self.width * item, item)
         self.bias_at = terms * self.width * item
         self.filter_bytes = round_up(self.bias_at + self.width * item, 64)
-        self.rows_at = 0 if self.in_place else round_up(self.axes[0].cells * self.slab_steps[0], 64) + 64
-        self.runs_at = self.rows_at + round_up((terms if for_weight else self.pixels) * sizeof(Offsets), 64)
+        if not self.in_place:
+            self.load_parts, self.loaded_bytes = 1, round_up(self.axes[0].cells * self.slab_steps[0], 64) + 64
+        self.runs_at = round_up((terms if for_weight else self.pixels) * sizeof(Offsets), 64)
         self.upstream_at = self.runs_at + round_up((self.pixels if for_weight else self.taps) * sizeof(Offsets), 64)
-        self.scratch_bytes = self.upstream_at + for_weight * self.pixels * self.width * item
-
-    cdef char* keep(self, values, dtype) except NULL:
-        cdef cnp.ndarray table = np.array(values, dtype)
-        self.tables.append(table)
-        return table.data
+        self.scratch_bytes = self.upstream_at + round_up(for_weight * self.pixels * self.width * item, 64)
 
     cdef list choose_box(self, axes, Index pitch):
         """The positions of a block along each axis."""
@@ -172,11 +164,10 @@ cdef class Direct(Plan):
             corner[i] = block % self.axes[i].boxes * self.axes[i].box
             block //= self.axes[i].boxes
 
-    cdef void load(self, const Operands* operands, Index block, char* scratch) noexcept nogil:
+    cdef void load(self, const Work* work, Index part) noexcept nogil:
         cdef Index[4] corner
-        if not self.in_place:
-            self.locate(block, corner)
-            self.gather(0, corner, operands.source, scratch)
+        self.locate(work.block, corner)
+        self.gather(0, corner, work.source, work.loaded)
 
     cdef void gather(self, int level, const Index* corner, char* source, char* slab) noexcept nogil:
         """Fills the slab along one axis and those inside it."""
@@ -242,62 +233,53 @@ cdef class Direct(Plan):
         piece.target += left_over * folds * step
         return piece.columns > 0 and piece.pixels[3].count > 0
 
-    cdef void pack(self, const Operands* operands, Panel panel, char* filters, char* scratch) noexcept nogil:
+    cdef void pack(self, const Work* work) noexcept nogil:
         cdef Packing packed = self.packing
-        cdef Index i, size = panel.count * self.item
+        cdef Index i, size = work.panel.count * self.item
         for i in range(self.fold):
-            packed.data = filters + i * size
-            self.move_filters(operands.weight, panel, 0, self.inputs, packed, PACK)
-            if operands.bias:
-                memcpy(packed.data + self.bias_at, operands.bias + panel.first * self.item, size)
+            packed.data = work.filters + i * size
+            self.move_filters(work, 0, self.inputs, packed, PACK)
+            if work.bias:
+                memcpy(packed.data + self.bias_at, work.bias + work.panel.first * self.item, size)
 
-    cdef bint multiply(
-        self, const Operands* operands, Index block, Panel panel, char* filters, char* scratch
-    ) noexcept nogil:
-        # (pixels, terms) x (terms, panel)
-        cdef Index[4] corner
-        cdef Index phase
-        cdef Piece piece
-        cdef Product p
-        cdef Ahead[2] ahead
-        self.look_ahead(&p, ahead, operands, block, panel, self.pixels * self.phases)
-        self.locate(block, corner)
-        p.accumulate = False
-        p.bias = filters + self.bias_at if operands.bias else NULL
-        for phase in range(self.phases):
-            if self.find_piece(&piece, corner, phase, panel):
-                p.a = (operands.source if self.in_place else scratch) + piece.slab
-                p.b, p.c, p.columns = filters + piece.filters, operands.target + piece.target, piece.columns
-                set_rows(&p, piece.pixels, <Offsets*>(scratch + self.rows_at))
-                set_runs(&p, piece.terms, <Offsets*>(scratch + self.runs_at))
-                self.run(&p)
+    cdef bint unpack(self, const Work* work, bint add) noexcept nogil:
+        cdef Packing packed = self.packing
+        cdef Index i
+        for i in range(self.fold):
+            packed.data = work.filters + i * work.panel.count * self.item
+            self.move_filters(work, 0, self.inputs, packed, UNPACK_AND_ADD if add or i else UNPACK)
         return True
 
-    cdef void accumulate(
-        self, const Operands* operands, Index block, Panel panel, char* sums, bint first, char* scratch
-    ) noexcept nogil:
-        # (terms, pixels) x (pixels, panel)
+    cdef void accumulate(self, const Work* work, bint first) noexcept nogil:
+        if first:
+            memset(work.filters, 0, self.filter_bytes)
+        self.multiply(work)
+
+    cdef bint multiply(self, const Work* work) noexcept nogil:
+        """A product for each phase: (pixels, terms) x (terms, panel) or, for the weight, its transpose."""
+        cdef Index phase, rows = self.taps * self.inputs if self.for_weight else self.pixels * self.phases
         cdef Index[4] corner
-        cdef Index phase
+        cdef Ahead[2] ahead
         cdef Piece piece
         cdef Product p
-        cdef Ahead[2] ahead
-        self.look_ahead(&p, ahead, operands, block, panel, self.taps * self.inputs)
-        self.locate(block, corner)
-        if first:
-            memset(sums, 0, self.filter_bytes)
-        p.accumulate = True
-        p.bias = NULL
+        self.look_ahead(work, ahead, tiles_in(rows))
+        self.locate(work.block, corner)
+        p.ahead, p.ahead_count, p.accumulate = ahead, 2, self.for_weight
+        p.bias = work.filters + self.bias_at if work.bias else NULL
         for phase in range(self.phases):
-            if self.find_piece(&piece, corner, phase, panel):
-                p.a = (operands.source if self.in_place else scratch) + piece.slab
-                p.b, p.c, p.columns = operands.target + piece.target, sums + piece.filters, piece.columns
-                if p.columns % self.kernels.lanes or is_crowded(piece.pixels[3].other) and self.taps * self.inputs > 32:
-                    self.copy_upstream(piece.pixels, <char*>p.b, p.columns, scratch)
-                    p.b = scratch + self.upstream_at
-                set_rows(&p, piece.terms, <Offsets*>(scratch + self.rows_at))
-                set_runs(&p, piece.pixels, <Offsets*>(scratch + self.runs_at))
-                self.run(&p)
+            if not self.find_piece(&piece, corner, phase, work.panel):
+                continue
+            p.a, p.columns = (work.source if self.in_place else work.loaded) + piece.slab, piece.columns
+            if self.for_weight:
+                p.b, p.c = work.target + piece.target, work.filters + piece.filters
+                if p.columns % self.kernels.lanes or is_crowded(piece.pixels[3].other) and rows > 32:
+                    self.copy_upstream(piece.pixels, <char*>p.b, p.columns, work.scratch)
+                    p.b = work.scratch + self.upstream_at
+            else:
+                p.b, p.c = work.filters + piece.filters, work.target + piece.target
+            set_loops(&p, piece.pixels, piece.terms, self.for_weight, work.scratch, work.scratch + self.runs_at)
+            self.run(&p)
+        return True
 
     cdef void copy_upstream(self, Loop* pixels, char* target, Index columns, char* scratch) noexcept nogil:
         """Packs a panel of the target's pixels into scratch, and points their loops at the copy."""
@@ -322,11 +304,3 @@ cdef class Direct(Plan):
             self.kernels.lanewise(product)
         else:
             self.kernels.multiply(product)
-
-    cdef bint unpack(self, const Operands* operands, Panel panel, char* sums, bint add, char* scratch) noexcept nogil:
-        cdef Packing packed = self.packing
-        cdef Index i
-        for i in range(self.fold):
-            packed.data = sums + i * panel.count * self.item
-            self.move_filters(operands.weight, panel, 0, self.inputs, packed, UNPACK_AND_ADD if add or i else UNPACK)
-        return True

@@ -1,15 +1,20 @@
-from microdl._kernels.cpu.product cimport Ahead, Index, Kernels, Matrix, Offsets, Product
-
-
-cdef struct Operands:
-    char* source  # (batch, *space, groups * inputs), dense
-    char* target  # (batch, *space, groups * outputs), dense
-    char* weight  # in PyTorch's order, dense
-    char* bias  # (groups * outputs,) or NULL
+from microdl._kernels.cpu.product cimport Ahead, Index, Kernels, Offsets, Product
 
 
 cdef struct Panel:  # a few adjacent target channels
     Index index, first, count
+
+
+cdef struct Work:  # what a step of an algorithm works on
+    char* source  # (batch, *space, groups * inputs), dense
+    char* target  # (batch, *space, groups * outputs), dense
+    char* weight  # in PyTorch's order, dense
+    char* bias  # (groups * outputs,) or NULL
+    Index block
+    Panel panel
+    char* loaded  # the block's source, as `load` leaves it
+    char* filters  # the panel's filters, as `pack` leaves them, or their gradient
+    char* scratch  # the thread's own
 
 
 cdef struct Loop:  # one level of a loop nest over two matrices, with its steps in bytes
@@ -21,10 +26,15 @@ cdef struct Packing:  # where packed filters are, and their steps in bytes
     Index tap, channel, column
 
 
+cdef enum Move:
+    PACK
+    UNPACK
+    UNPACK_AND_ADD
+
+
 cdef Index tabulate(const Loop* loops, Offsets* table) noexcept nogil
-cdef Ahead stretch(const char* data, Index size, Index index, Index count, Index rows) noexcept nogil
-cdef void set_rows(Product* product, const Loop* loops, Offsets* table) noexcept nogil
-cdef void set_runs(Product* product, Loop* loops, Offsets* table) noexcept nogil
+cdef void set_loops(Product* product, Loop* pixels, Loop* terms, bint for_weight, char* rows, char* runs) noexcept nogil
+cdef Ahead stretch(const char* data, Index size, Index index, Index count, Index tiles) noexcept nogil
 
 
 cdef class Plan:
@@ -33,33 +43,27 @@ cdef class Plan:
     cdef bint is_backward, for_weight
     cdef Index item, batch, groups, inputs, outputs, taps
     cdef Index[4] source_steps, target_steps, tap_steps
-    cdef Index width, span, panels, blocks, lead, filter_bytes, scratch_bytes
+    cdef Index width, span, panels, blocks, lead, load_parts
+    cdef Index loaded_bytes, filter_bytes, scratch_bytes
+    cdef list tables
 
+    cdef char* keep(self, values, dtype) except NULL
     cdef Panel panel(self, Index index) noexcept nogil
-    cdef void look_ahead(
-        self, Product* product, Ahead* ahead, const Operands* operands, Index block, Panel panel, Index rows
-    ) noexcept nogil
-    cdef void move_filters(
-        self, char* weight, Panel panel, Index first, Index count, Packing packed, int how
-    ) noexcept nogil
+    cdef void look_ahead(self, const Work* work, Ahead* ahead, Index tiles) noexcept nogil
+    cdef void move_filters(self, const Work* work, Index first, Index count, Packing packed, Move move) noexcept nogil
 
-    cdef void load(self, const Operands* operands, Index block, char* scratch) noexcept nogil
-    cdef void pack(self, const Operands* operands, Panel panel, char* filters, char* scratch) noexcept nogil
-    cdef bint multiply(
-        self, const Operands* operands, Index block, Panel panel, char* filters, char* scratch
-    ) noexcept nogil
-    cdef void accumulate(
-        self, const Operands* operands, Index block, Panel panel, char* sums, bint first, char* scratch
-    ) noexcept nogil
-    cdef bint unpack(self, const Operands* operands, Panel panel, char* sums, bint add, char* scratch) noexcept nogil
-
-
-cdef enum:  # the ways of `move_filters`
-    PACK
-    UNPACK
-    UNPACK_AND_ADD
+    cdef void load(self, const Work* work, Index part) noexcept nogil
+    cdef void pack(self, const Work* work) noexcept nogil
+    cdef bint multiply(self, const Work* work) noexcept nogil
+    cdef void accumulate(self, const Work* work, bint first) noexcept nogil
+    cdef bint unpack(self, const Work* work, bint add) noexcept nogil
 
 
 cdef inline Index spread(Index size) noexcept nogil:
     """A pitch for rows of `size` bytes that keeps them from crowding into a few sets of the cache."""
     return size + 64 if size % 256 == 0 else size
+
+
+cdef inline Index tiles_in(Index rows) noexcept nogil:
+    """About how many tiles of the micro-kernel cover this many rows."""
+    return (rows + 5) // 6

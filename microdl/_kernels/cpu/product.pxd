@@ -26,7 +26,7 @@ cdef extern from "simd/product.h" nogil:
         Index row_step, column_step
 
     struct Kernels:
-        int lanes, panel
+        int lanes, panel, widest
         void (*multiply)(const Product*) noexcept nogil
         void (*lanewise)(const Product*) noexcept nogil
         void (*dot)(const Product*) noexcept nogil

@@ -5,11 +5,10 @@ point is transformed back while it is still in cache. The weight gradient runs t
 """
 
 cimport cython
-cimport numpy as cnp
 from libc.string cimport memset
 
 from microdl._kernels.cpu.plan cimport (
-    PACK, UNPACK, UNPACK_AND_ADD, Loop, Operands, Packing, Panel, Plan, set_rows, set_runs, spread, stretch
+    PACK, UNPACK, UNPACK_AND_ADD, Loop, Packing, Plan, Work, set_loops, spread, stretch, tiles_in
 )
 from microdl._kernels.cpu.product cimport Ahead, Index, Offsets, Product
 from microdl._kernels.cpu.runtime cimport ceil_div, round_up
@@ -18,9 +17,6 @@ from microdl._kernels.cpu.transform cimport Strip, Transformer, Window
 import itertools
 
 import numpy as np
-
-cnp.import_array()
-
 
 cdef Index ITEM = 4  # bytes in a float32
 cdef Index BLOCK_BYTES = 256 << 10  # a block's points stay in the second-level cache
@@ -56,23 +52,22 @@ cdef inline void clip(Window* window, Index start, Index spacing, Index count, I
 
 @cython.final
 cdef class Winograd(Plan):
-    # In scratch:  the source's points  (point, tile, part, channel)
-    #              the target's points  (point, tile, column)
-    # In filters:  their points         (point, part, channel, column)
+    # Loaded:      the source's points   (point, tile, part, channel)
+    # In scratch:  the target's points   (point, tile, column)
+    # In filters:  the filters' points   (point, part, channel, column)
     cdef Transformer transformer
     cdef Axis[3] axes
     cdef Index points, parts, tiles, block_tiles
     cdef Index part_step, tile_step, source_plane, target_plane, filter_plane, row_bytes
-    cdef Index target_at, strip_at, taps_at, rows_at, runs_at
+    cdef Index taps_at, rows_at, runs_at, strip_at  # in scratch
     cdef const Part* part_table  # (parts, 3): a part of the filter is one of each axis
-    cdef cnp.ndarray owner  # of that table
 
     def __init__(self, correlation, tilings, int threads, bint for_weight):
         Plan.__init__(self, correlation, ITEM, threads, for_weight)
-        self.owner = np.array(list(itertools.product(*[tiling.parts for tiling in tilings])), np.intp)
-        self.part_table = <Part*>self.owner.data
+        parts = list(itertools.product(*[tiling.parts for tiling in tilings]))
+        self.part_table = <Part*>self.keep(parts, np.intp)
         self.transformer = Transformer(tilings, max(self.groups * self.inputs, self.width))
-        self.points, self.parts, self.tiles = 1, len(self.owner), self.batch
+        self.points, self.parts, self.tiles = 1, len(parts), self.batch
         cdef int i
         for i in range(3):
             axis, tiling = correlation.axes[i], tilings[i]
@@ -94,12 +89,11 @@ cdef class Winograd(Plan):
         self.target_plane = round_up(self.block_tiles * self.row_bytes, 128) + 64
 
         cdef Index table_bytes = round_up(max(self.block_tiles, self.parts * self.inputs) * sizeof(Offsets), 64)
-        self.target_at = self.points * self.source_plane
-        self.taps_at = self.target_at + self.points * self.target_plane
+        self.loaded_bytes, self.taps_at = self.points * self.source_plane, self.points * self.target_plane
         self.rows_at = self.taps_at + self.taps * FILTER_CHANNELS * self.row_bytes
         self.runs_at = self.rows_at + table_bytes
         self.strip_at = self.runs_at + table_bytes
-        self.scratch_bytes = self.strip_at + self.transformer.scratch_bytes
+        self.scratch_bytes = self.strip_at + round_up(self.transformer.scratch_bytes, 64)
 
     cdef void choose_block(self) noexcept:
         cdef Index wanted = max(LEAST_TILES, BLOCK_BYTES // (self.points * (self.tile_step + self.row_bytes)) // 6 * 6)
@@ -111,15 +105,18 @@ cdef class Winograd(Plan):
             self.blocks = round_up(ceil_div(self.tiles, wanted), self.threads)
         self.block_tiles = min(self.tiles, round_up(ceil_div(self.tiles, self.blocks), 2))
         self.blocks = ceil_div(self.tiles, self.block_tiles)
+        self.load_parts = min(self.tiles, 4 * self.threads) if self.blocks == 1 and self.threads > 1 else 1
         cdef Index band = self.axes[2].tiles * (self.axes[1].tiles if self.axes[0].outputs > 1 else 1)
         self.lead = 1 + band // self.block_tiles
 
     # Where the strips of the source, the target and the filters are.
 
-    cdef inline Cursor start(self, Index block) noexcept nogil:
+    cdef inline Cursor start(self, Index block, Index share=0, Index shares=1) noexcept nogil:
+        """A cursor over a block, or over one of some equal shares of it."""
         cdef Cursor cursor
-        cursor.tile, cursor.done, cursor.length = block * self.block_tiles, 0, 0
-        cursor.stop = min(cursor.tile + self.block_tiles, self.tiles)
+        cdef Index first = block * self.block_tiles, tiles = min(self.block_tiles, self.tiles - first)
+        cursor.done, cursor.length = tiles * share // shares, 0
+        cursor.tile, cursor.stop = first + cursor.done, first + tiles * (share + 1) // shares
         return cursor
 
     cdef bint advance(self, Cursor* cursor) noexcept nogil:
@@ -137,11 +134,11 @@ cdef class Winograd(Plan):
         cursor.image = rest
         return cursor.length > 0
 
-    cdef Strip source_strip(self, char* source, const Cursor* cursor, Index part, char* scratch) noexcept nogil:
+    cdef Strip source_strip(self, const Work* work, const Cursor* cursor, Index part) noexcept nogil:
         cdef Strip strip
         cdef const Axis* axis
         cdef Index i, step, start, spacing, count, reach = cursor.image * self.source_steps[0]
-        strip.values, strip.bias = source + reach, <float*>NULL
+        strip.values, strip.bias = work.source + reach, <float*>NULL
         for i in range(3):
             axis, step = &self.axes[i], self.source_steps[i + 1]
             start = cursor.position[i] * axis.source_stride + self.part_table[3 * part + i].shift
@@ -154,26 +151,24 @@ cdef class Winograd(Plan):
         strip.tiles, strip.advance, strip.channels = cursor.length, self.axes[2].outputs, self.groups * self.inputs
         if reach + self.part_step <= self.batch * self.source_steps[0]:
             strip.channels = self.part_step // ITEM  # whole vectors load faster, and the extra lanes are never used
-        strip.points = scratch + cursor.done * self.tile_step + part * self.part_step
+        strip.points = work.loaded + cursor.done * self.tile_step + part * self.part_step
         strip.point_step, strip.tile_step = self.source_plane, self.tile_step
         return strip
 
-    cdef Strip target_strip(
-        self, const Operands* operands, const Cursor* cursor, Panel panel, char* scratch
-    ) noexcept nogil:
+    cdef Strip target_strip(self, const Work* work, const Cursor* cursor) noexcept nogil:
         cdef Strip strip
         cdef const Axis* axis
         cdef Index i, step, count
-        strip.values = operands.target + cursor.image * self.target_steps[0] + panel.first * ITEM
-        strip.bias = <float*>operands.bias + panel.first if operands.bias else NULL
+        strip.values = work.target + cursor.image * self.target_steps[0] + work.panel.first * ITEM
+        strip.bias = <float*>work.bias + work.panel.first if work.bias else NULL
         for i in range(3):
             axis, step = &self.axes[i], self.target_steps[i + 1]
             count = axis.outputs * (cursor.length if i == 2 else 1)
             strip.values += (axis.origin + cursor.position[i] * axis.target_stride) * step
             strip.windows[i] = Window(axis.outputs, axis.points, axis.grid_step * axis.target_stride * step, 0, 0)
             clip(&strip.windows[i], cursor.position[i], axis.grid_step, count, axis.positions)
-        strip.tiles, strip.advance, strip.channels = cursor.length, self.axes[2].outputs, panel.count
-        strip.points = scratch + self.target_at + cursor.done * self.row_bytes
+        strip.tiles, strip.advance, strip.channels = cursor.length, self.axes[2].outputs, work.panel.count
+        strip.points = work.scratch + cursor.done * self.row_bytes
         strip.point_step, strip.tile_step = self.target_plane, self.row_bytes
         return strip
 
@@ -198,53 +193,49 @@ cdef class Winograd(Plan):
 
     # The five steps.
 
-    cdef void load(self, const Operands* operands, Index block, char* scratch) noexcept nogil:
-        cdef Cursor cursor = self.start(block)
+    cdef void load(self, const Work* work, Index share) noexcept nogil:
+        cdef Cursor cursor = self.start(work.block, share, self.load_parts)
         cdef Strip strip
         cdef Index part
         while self.advance(&cursor):
             for part in range(self.parts):
-                strip = self.source_strip(operands.source, &cursor, part, scratch)
-                self.transformer.expand(&strip, scratch + self.strip_at)
+                strip = self.source_strip(work, &cursor, part)
+                self.transformer.expand(&strip, work.scratch + self.strip_at)
 
-    cdef void pack(self, const Operands* operands, Panel panel, char* filters, char* scratch) noexcept nogil:
-        cdef Packing packed = self.packing(scratch)
+    cdef void pack(self, const Work* work) noexcept nogil:
+        cdef Packing packed = self.packing(work.scratch)
         cdef Strip strip
         cdef Index part, count, first = 0
         while first < self.inputs:
             count = min(FILTER_CHANNELS, self.inputs - first)
-            self.move_filters(operands.weight, panel, first, count, packed, PACK)
+            self.move_filters(work, first, count, packed, PACK)
             for part in range(self.parts):
-                strip = self.filter_strip(packed, part, first, count, filters)
-                self.transformer.expand(&strip, scratch + self.strip_at)
+                strip = self.filter_strip(packed, part, first, count, work.filters)
+                self.transformer.expand(&strip, work.scratch + self.strip_at)
             first += count
 
-    cdef bint multiply(
-        self, const Operands* operands, Index block, Panel panel, char* filters, char* scratch
-    ) noexcept nogil:
-        cdef Cursor cursor = self.start(block)
+    cdef bint multiply(self, const Work* work) noexcept nogil:
+        cdef Cursor cursor = self.start(work.block)
         cdef Strip strip
         cdef bint finite = True
-        self.products(operands, block, panel, filters, scratch, False)
+        self.products(work, False)
         while self.advance(&cursor):
-            strip = self.target_strip(operands, &cursor, panel, scratch)
-            finite &= self.transformer.contract(&strip, scratch + self.strip_at)
+            strip = self.target_strip(work, &cursor)
+            finite &= self.transformer.contract(&strip, work.scratch + self.strip_at)
         return finite
 
-    cdef void accumulate(
-        self, const Operands* operands, Index block, Panel panel, char* sums, bint first, char* scratch
-    ) noexcept nogil:
-        cdef Cursor cursor = self.start(block)
+    cdef void accumulate(self, const Work* work, bint first) noexcept nogil:
+        cdef Cursor cursor = self.start(work.block)
         cdef Strip strip
         while self.advance(&cursor):
-            strip = self.target_strip(operands, &cursor, panel, scratch)
-            self.transformer.expand(&strip, scratch + self.strip_at)
-        if first and panel.count < self.width:  # the spare columns must pass for finite
-            memset(sums, 0, self.filter_bytes)
-        self.products(operands, block, panel, sums, scratch, not first)
+            strip = self.target_strip(work, &cursor)
+            self.transformer.expand(&strip, work.scratch + self.strip_at)
+        if first and work.panel.count < self.width:  # the spare columns must pass for finite
+            memset(work.filters, 0, self.filter_bytes)
+        self.products(work, not first)
 
-    cdef bint unpack(self, const Operands* operands, Panel panel, char* sums, bint add, char* scratch) noexcept nogil:
-        cdef Packing packed = self.packing(scratch)
+    cdef bint unpack(self, const Work* work, bint add) noexcept nogil:
+        cdef Packing packed = self.packing(work.scratch)
         cdef Strip strip
         cdef Index part, count, first = 0
         cdef bint finite = True
@@ -252,37 +243,36 @@ cdef class Winograd(Plan):
         while first < self.inputs:
             count = min(FILTER_CHANNELS, self.inputs - first)
             for part in range(self.parts):
-                strip = self.filter_strip(packed, part, first, count, sums)
-                finite &= self.transformer.contract(&strip, scratch + self.strip_at)
-            self.move_filters(operands.weight, panel, first, count, packed, UNPACK_AND_ADD if add else UNPACK)
+                strip = self.filter_strip(packed, part, first, count, work.filters)
+                finite &= self.transformer.contract(&strip, work.scratch + self.strip_at)
+            self.move_filters(work, first, count, packed, UNPACK_AND_ADD if add else UNPACK)
             first += count
         return finite
 
-    cdef void products(
-        self, const Operands* operands, Index block, Panel panel, char* filters, char* scratch, bint accumulate
-    ) noexcept nogil:
+    cdef void products(self, const Work* work, bint accumulate) noexcept nogil:
         """At each point, target = source x filters or, for the weight's gradient, filters = source' x target."""
-        cdef Index tiles = min(self.block_tiles, self.tiles - block * self.block_tiles)
-        cdef Index rows = self.parts * self.inputs if self.for_weight else tiles
-        cdef Index point, i, count
+        cdef Index tiles = min(self.block_tiles, self.tiles - work.block * self.block_tiles)
+        cdef Index point, i, count, steps = tiles_in(self.parts * self.inputs if self.for_weight else tiles)
         cdef Index[3] index = [0, 0, 0], parts = [0, 0, 0]
-        cdef char* target = scratch + self.target_at
+        cdef char* target = work.scratch
+        cdef char* filters = work.filters
         cdef bint changed
         cdef Ahead[3] ahead
         cdef Product p
-        self.look_ahead(&p, ahead, operands, block, panel, self.points * rows)
-        p.a = scratch + panel.first // self.outputs * self.inputs * ITEM
-        p.columns, p.accumulate, p.bias = round_up(panel.count, self.kernels.lanes), accumulate, <char*>NULL
+        self.look_ahead(work, ahead, self.points * steps)
+        p.ahead, p.ahead_count, p.accumulate, p.bias = ahead, 2, accumulate, <char*>NULL
+        p.a = work.loaded + work.panel.first // self.outputs * self.inputs * ITEM
+        p.columns = round_up(work.panel.count, self.kernels.lanes)
         for point in range(self.points):
             changed = False
             for i in range(3):  # short parts are zero at an axis's last point
                 count = self.axes[i].full_parts if index[i] == self.axes[i].points - 1 else self.axes[i].parts
                 changed, parts[i] = changed or count != parts[i], count
             if changed:
-                self.set_loops(&p, parts, tiles, scratch)
+                self.cover(&p, parts, tiles, work.scratch)
             p.b, p.c = target if self.for_weight else filters, filters if self.for_weight else target
-            if self.for_weight and self.target_at > 4 * BLOCK_BYTES:  # the source has left the cache
-                ahead[2], p.ahead_count = stretch(scratch, self.target_at, point + 1, self.points, rows), 3
+            if self.for_weight and self.loaded_bytes > 4 * BLOCK_BYTES:  # the source has left the cache
+                ahead[2], p.ahead_count = stretch(work.loaded, self.loaded_bytes, point + 1, self.points, steps), 3
             self.kernels.multiply(&p)
             p.a, target, filters = p.a + self.source_plane, target + self.target_plane, filters + self.filter_plane
             for i in reversed(range(3)):
@@ -291,7 +281,7 @@ cdef class Winograd(Plan):
                     break
                 index[i] = 0
 
-    cdef void set_loops(self, Product* product, const Index* parts, Index tiles, char* scratch) noexcept nogil:
+    cdef void cover(self, Product* product, const Index* parts, Index tiles, char* scratch) noexcept nogil:
         """Has a product go over `tiles` tiles, and over the channels of the first few `parts` of each axis."""
         cdef Loop[4] terms, over_tiles
         cdef Index i, a = self.part_step, other = self.inputs * self.row_bytes
@@ -299,5 +289,4 @@ cdef class Winograd(Plan):
         for i in reversed(range(3)):
             terms[i], over_tiles[i] = Loop(parts[i], a, other), Loop(1, 0, 0)
             a, other = a * self.axes[i].parts, other * self.axes[i].parts
-        set_rows(product, &terms[0] if self.for_weight else &over_tiles[0], <Offsets*>(scratch + self.rows_at))
-        set_runs(product, &over_tiles[0] if self.for_weight else &terms[0], <Offsets*>(scratch + self.runs_at))
+        set_loops(product, over_tiles, terms, self.for_weight, scratch + self.rows_at, scratch + self.runs_at)

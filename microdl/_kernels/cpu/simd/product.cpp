@@ -5,17 +5,13 @@
 namespace ISA {
 namespace {
 
-constexpr int PANEL_VECTORS = REGISTERS / 8;
+constexpr int PANEL_VECTORS = REGISTERS / 8, MOST_VECTORS = PANEL_VECTORS + 1;
 
 template <class T>
 INLINE T* at(const char* base, Index offset = 0) { return (T*)(base + offset); }
 
 INLINE void fetch_ahead(const Product& p) {
-    for (Ahead* ahead = p.ahead; ahead < p.ahead + p.ahead_count; ahead++) {
-        const char *line = ahead->next, *stop = min(line + ahead->pace, ahead->end);
-        for (; line < stop; line += 64) __builtin_prefetch(line, 0, 2);
-        ahead->next = line;
-    }
+    for (Ahead *ahead = p.ahead, *end = p.ahead + p.ahead_count; ahead < end; ahead++) fetch(*ahead);
 }
 
 // Rows x Vectors sums stay in registers from the first term to the store.
@@ -81,11 +77,12 @@ void multiply_rows(const Product& p, const Offsets* rows, Index count) {
         if (count) multiply_rows<T, Lanewise, (Rows > 4 ? Rows - 2 : Rows - 1), Vectors>(p, rows, count);
 }
 
-template <class T, bool Lanewise, int Vectors = PANEL_VECTORS>
+template <class T, bool Lanewise, int Vectors = MOST_VECTORS>
 void multiply(const Product* p) {
     if constexpr (Vectors > 1)
         if (p->columns <= (Vectors - 1) * LANES<T>) return multiply<T, Lanewise, Vectors - 1>(p);
-    multiply_rows<T, Lanewise, (Vectors <= PANEL_VECTORS / 2 ? 8 : 6), Vectors>(*p, p->rows, p->row_count);
+    constexpr int ROWS = Vectors <= PANEL_VECTORS / 2 ? 8 : Vectors <= PANEL_VECTORS ? 6 : 4;
+    multiply_rows<T, Lanewise, ROWS, Vectors>(*p, p->rows, p->row_count);
 }
 
 // Here the lanes run along the sum, and are added up at the end.
@@ -207,7 +204,8 @@ void pick(const Matrix* source, const Matrix* target, Index rows, const int* pic
 
 template <class T>
 constexpr Kernels KERNELS = {
-    LANES<T>, PANEL_VECTORS * LANES<T>, multiply<T, false>, multiply<T, true>, dot<T>, copy<T>, pick<T>,
+    LANES<T>, PANEL_VECTORS * LANES<T>, MOST_VECTORS * LANES<T>,
+    multiply<T, false>, multiply<T, true>, dot<T>, copy<T>, pick<T>,
 };
 
 }  // namespace

@@ -13,6 +13,12 @@ struct Ahead {
     Index pace;
 };
 
+static inline __attribute__((always_inline)) void fetch(Ahead& ahead) {
+    const char *line = ahead.next, *stop = line + ahead.pace < ahead.end ? line + ahead.pace : ahead.end;
+    for (; line < stop; line += 64) __builtin_prefetch(line, 0, 2);
+    ahead.next = line;
+}
+
 // c = a b + bias, or c += a b, for one narrow panel of columns.
 //
 // Rows may lie anywhere, and the sum is made of equally long runs that may lie anywhere. That is what lets a
@@ -36,7 +42,8 @@ struct Matrix {
 };
 
 struct Kernels {
-    int lanes, panel;  // elements in a vector; the most columns that `multiply` and `lanewise` take
+    int lanes;  // elements in a vector
+    int panel, widest;  // the best number of columns for `multiply` and `lanewise`, and the most that they take
 
     // The columns of b and c are adjacent, and b can be read up to a whole vector.
     void (*multiply)(const Product*);

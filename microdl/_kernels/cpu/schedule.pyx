@@ -1,0 +1,190 @@
+"""Runs a plan: the order of its steps, and how they are dealt out to threads.
+
+Whichever operand is smaller is prepared once and shared. The other is prepared piece by piece, in the cache of the
+thread that uses it. With many blocks the filters are shared; with a single block, as at batch 1, the source is.
+"""
+
+cimport cython
+cimport numpy as cnp
+
+from microdl._kernels.cpu.plan cimport Plan, Work
+from microdl._kernels.cpu.pool cimport Block, take
+from microdl._kernels.cpu.product cimport Index, Matrix
+from microdl._kernels.cpu.runtime cimport Job, ceil_div
+
+cnp.import_array()
+
+cdef Index TASKS_EACH = 12  # several tasks to a thread let a quick thread make up for a slow one
+cdef Index ROUND = 256  # the most blocks summed in a row, which bounds a weight gradient's rounding error
+cdef Index SUM_STRETCH = 1 << 15  # bytes
+cdef Index SUMS_BYTES = 1 << 26  # the most memory spent on giving threads weight gradients of their own
+
+
+def correlate(Plan plan not None, cnp.ndarray source, cnp.ndarray weight, cnp.ndarray bias, cnp.ndarray target):
+    """Writes the target. Returns False if a non-finite value may have spread too far."""
+    cdef Pass job = (ByPanels if plan.blocks == 1 else ByBlocks)(plan, source, target, weight)
+    if bias is not None:
+        job.operands.bias = bias.data
+    job.run()
+    return not job.spoilt
+
+
+def differentiate(Plan plan not None, cnp.ndarray source, cnp.ndarray target, cnp.ndarray weight, bint add):
+    """Writes the weight's gradient, or adds to it. Returns False if a non-finite value may have spread too far."""
+    cdef Pass job = (ByPanels if plan.blocks == 1 else ByShares)(plan, source, target, weight)
+    job.add = add
+    job.run()
+    return not job.spoilt
+
+
+ctypedef void (*Stage)(Pass, Work*, Index index) noexcept nogil
+
+
+cdef class Pass(Job):
+    """One call of a plan, as a series of stages, each of which is a parallel loop."""
+
+    cdef Plan plan
+    cdef Work operands  # `loaded` or `filters` is set if all threads share it
+    cdef Stage stage
+    cdef Index tasks
+    cdef bint add, spoilt
+
+    def __cinit__(self, Plan plan, cnp.ndarray source, cnp.ndarray target, cnp.ndarray weight):
+        self.plan = plan
+        self.operands.source, self.operands.target, self.operands.weight = source.data, target.data, weight.data
+
+    cdef int run(self) except -1:
+        raise NotImplementedError
+
+    cdef int run_stage(self, Stage stage, Index tasks) except -1:
+        cdef Index own_bytes = self.plan.loaded_bytes if self.operands.filters else self.plan.filter_bytes
+        self.stage, self.tasks = stage, tasks
+        return self.launch(tasks, self.plan.threads, self.plan.scratch_bytes + own_bytes)
+
+    cdef void task(self, Py_ssize_t index, char* scratch) noexcept nogil:
+        cdef Work work = self.operands
+        work.scratch = scratch
+        if work.filters:
+            work.loaded = scratch + self.plan.scratch_bytes
+        else:
+            work.filters = scratch + self.plan.scratch_bytes
+        self.stage(self, &work, index)
+
+    cdef inline void load_block(self, Work* work, Index block) noexcept nogil:
+        cdef Index part
+        work.block = block
+        for part in range(self.plan.load_parts):
+            self.plan.load(work, part)
+
+    cdef inline void select_panel(self, Work* work, Index panel, Index share) noexcept nogil:
+        """Points at a panel of the shared filters, of which each share of a weight gradient has a copy."""
+        work.panel = self.plan.panel(panel)
+        work.filters = self.operands.filters + (share * self.plan.panels + panel) * self.plan.filter_bytes
+
+    cdef inline void check(self, bint trusted) noexcept nogil:
+        if not trusted:
+            self.spoilt = True
+
+
+@cython.final
+cdef class ByPanels(Pass):
+    """Any pass over a single block."""
+
+    cdef int run(self) except -1:
+        cdef Block shared
+        if self.plan.load_parts:
+            shared = take(self.plan.loaded_bytes)
+            self.operands.loaded = shared.data
+            self.run_stage(<Stage>ByPanels.load, self.plan.load_parts)
+        return self.run_stage(<Stage>ByPanels.finish, min(self.plan.panels, TASKS_EACH * self.plan.threads))
+
+    cdef void load(self, Work* work, Index part) noexcept nogil:
+        self.plan.load(work, part)
+
+    cdef void finish(self, Work* work, Index index) noexcept nogil:
+        cdef Index panel
+        for panel in range(self.plan.panels * index // self.tasks, self.plan.panels * (index + 1) // self.tasks):
+            work.panel = self.plan.panel(panel)
+            if self.plan.for_weight:
+                self.plan.accumulate(work, True)
+                self.check(self.plan.unpack(work, self.add))
+            else:
+                self.plan.pack(work)
+                self.check(self.plan.multiply(work))
+
+
+cdef class Sweep(Pass):
+    """A pass whose main task is one of `shares` runs of blocks, and one of `splits` runs of panels."""
+
+    cdef Index first_block, block_count, shares, splits
+
+    cdef void sweep(self, Work* work, Index index) noexcept nogil:
+        cdef Index block, panel, panels = self.plan.panels, share = index // self.splits, split = index % self.splits
+        cdef Index start = self.first_block + self.block_count * share // self.shares
+        for block in range(start, self.first_block + self.block_count * (share + 1) // self.shares):
+            self.load_block(work, block)
+            for panel in range(panels * split // self.splits, panels * (split + 1) // self.splits):
+                if self.plan.for_weight:
+                    self.select_panel(work, panel, share)
+                    self.plan.accumulate(work, block == start)
+                else:
+                    self.select_panel(work, panel, 0)
+                    self.check(self.plan.multiply(work))
+
+
+@cython.final
+cdef class ByBlocks(Sweep):
+    """The target, over several blocks."""
+
+    cdef int run(self) except -1:
+        cdef Plan plan = self.plan
+        cdef Block shared = take(plan.panels * plan.filter_bytes)
+        self.operands.filters = shared.data
+        self.run_stage(<Stage>ByBlocks.pack, plan.panels)
+        self.splits = 1  # a few blocks are split further, until the threads get even shares
+        while plan.blocks * self.splits % plan.threads and plan.blocks * self.splits < 6 * plan.threads:
+            self.splits += 1
+        self.splits = min(self.splits, plan.panels)
+        self.block_count, self.shares = plan.blocks, min(plan.blocks, TASKS_EACH * plan.threads)
+        return self.run_stage(<Stage>Sweep.sweep, self.shares * self.splits)
+
+    cdef void pack(self, Work* work, Index panel) noexcept nogil:
+        self.select_panel(work, panel, 0)
+        self.plan.pack(work)
+
+
+@cython.final
+cdef class ByShares(Sweep):
+    """The weight's gradient, over several blocks. Each share has its own sums, so timing never changes the result."""
+
+    cdef Index share_bytes
+
+    cdef int run(self) except -1:
+        cdef Plan plan = self.plan
+        self.share_bytes = plan.panels * plan.filter_bytes
+        # A thread gets several shares only if they are long enough to pay for their sums.
+        cdef Index each = min(max(plan.blocks // (16 * plan.threads), 1), 4) if plan.threads > 1 else 1
+        self.shares = max(1, min(each * plan.threads, plan.blocks, SUMS_BYTES // self.share_bytes))
+        self.splits = min(max(plan.threads // self.shares, 1), plan.panels)
+        cdef Block shared = take(self.shares * self.share_bytes)
+        self.operands.filters = shared.data
+        while self.first_block < plan.blocks:
+            self.block_count = min(plan.blocks - self.first_block, self.shares * ROUND)
+            self.shares = min(self.shares, self.block_count)
+            self.run_stage(<Stage>Sweep.sweep, self.shares * self.splits)
+            if self.shares > 1:
+                self.run_stage(<Stage>ByShares.add_shares, ceil_div(self.share_bytes, SUM_STRETCH))
+            self.run_stage(<Stage>ByShares.unpack, plan.panels)
+            self.first_block, self.add = self.first_block + self.block_count, True
+        return 0
+
+    cdef void add_shares(self, Work* work, Index index) noexcept nogil:
+        cdef Index share, item = self.plan.item, start = index * SUM_STRETCH
+        cdef Matrix part, total = Matrix(work.filters + start, 0, item)
+        for share in range(1, self.shares):
+            part = Matrix(total.data + share * self.share_bytes, 0, item)
+            self.plan.kernels.copy(&part, &total, 1, min(SUM_STRETCH, self.share_bytes - start) // item, True)
+
+    cdef void unpack(self, Work* work, Index panel) noexcept nogil:
+        self.select_panel(work, panel, 0)
+        self.check(self.plan.unpack(work, self.add))
