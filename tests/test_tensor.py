@@ -1,5 +1,6 @@
 import copy
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -174,3 +175,19 @@ def test_new_dropout_seeds_make_no_new_plans():
     x, plans = microdl.ones(3, 5), OPS["dropout"]._plans
     plans.clear()
     assert len({str(microdl.nn.functional.dropout(x)) for _ in range(9)}) > 1 and len(plans) == 1
+
+
+def test_cdist_of_many_rows_is_accurate_without_writing_out_the_differences():
+    x = (microdl.randn(300, 64) + 100).requires_grad_()
+    tracemalloc.start()
+    try:
+        found = microdl.cdist(x, x)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    differences = (rows := x.detach().double().numpy())[:, None] - rows
+    expected = np.linalg.norm(differences, axis=-1)
+    np.testing.assert_allclose(found.detach(), expected, atol=1e-4)
+    found.sum().backward()
+    np.testing.assert_allclose(x.grad, 2 * (differences / (expected + np.eye(300))[..., None]).sum(1), atol=1e-3)
+    assert peak < 300 * 300 * 64 * 4 / 2

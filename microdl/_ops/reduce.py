@@ -23,6 +23,8 @@ __all__ = [
     "norm", "prod", "renorm", "std", "std_mean", "sum", "var", "var_mean",
 ]  # fmt: skip
 
+_MOST_DIFFERENCES = 2**20  # that `cdist` writes out
+
 
 def reduced(input: Shape, axes: Shape, keepdim: bool = True, *options: Any) -> Shape:
     """The shape left by a reduction."""
@@ -244,7 +246,12 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0) -> Tensor:
     """The p-norm distance from each row of x1 (..., n, d) to each row of x2 (..., m, d)."""
     if min(x1.ndim, x2.ndim) < 2 or x1.size(-1) != x2.size(-1):
         raise ShapeError(f"cdist needs shapes (..., n, d) and (..., m, d), got {tuple(x1.shape)} and {tuple(x2.shape)}")
-    return norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
+    if p != 2 or x1.size(-2) * x2.numel() <= _MOST_DIFFERENCES:
+        return norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
+    # |a|² + |b|² - 2 a·b takes no memory for the differences, but its terms cancel, so it needs float64.
+    left, right = (_widened("cdist", each).double() for each in (x1, x2))
+    squares = left.square().sum(-1, True) + right.square().sum(-1, True).mT - 2 * left @ right.mT
+    return squares.relu().sqrt().to(x1.dtype)
 
 
 def euclidean_distance(input: Tensor, other: Tensor, dim: int) -> Tensor:
@@ -303,7 +310,9 @@ def prod(input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype:
     """The product along `dim`, or of everything."""
     shape = reduced(input.shape, axes_of("prod", dim, input.ndim), keepdim)
     factors = _summable(input.flatten() if dim is None or not input.ndim else input.movedim(dim, 0), dtype)
-    return cumprod(factors, 0)[-1].view(shape) if len(factors) else (sum(factors, 0) + 1).view(shape)
+    while half := len(factors) // 2:
+        factors = cat([factors[:half] * factors[half : 2 * half], factors[2 * half :]])
+    return (factors.clone() if len(factors) else sum(factors, 0) + 1).view(shape)
 
 
 @public

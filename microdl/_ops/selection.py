@@ -12,9 +12,10 @@ from microdl._engine import ViewOp, is_tensor, values_of
 from microdl._errors import DTypeError, ShapeError
 from microdl._kernels.backend import Array
 from microdl._ops.conventions import check_mask, public
+from microdl._ops.copying import packed_copy
 from microdl._ops.gather import add_at, index_select, put_at
 from microdl._ops.views import broadcast_tensors
-from microdl._size import Shape, axis_of
+from microdl._size import Shape, axis_of, resized
 
 if TYPE_CHECKING:
     from microdl._tensor import Tensor
@@ -166,7 +167,11 @@ def repeat_interleave(
     index = np.repeat(np.arange(size), counts)
     if output_size not in (None, len(index)):
         raise ShapeError(f"repeat_interleave gives {len(index)} slices, but output_size is {output_size}")
-    return index_select(input, dim, as_tensor(index, device=input.device))
+    if counts.ndim:
+        return index_select(input, dim, as_tensor(index, device=input.device))
+    shape, axis = input._array.shape, axis_of("repeat_interleave", dim, input.ndim)
+    stretched = input.unsqueeze(axis + 1).expand(resized(shape, axis, size, int(counts)))
+    return packed_copy(stretched).view(resized(shape, axis, len(index)))
 
 
 @public

@@ -6,7 +6,7 @@ import warnings
 
 from microdl._engine import is_tensor
 from microdl._errors import ShapeError
-from microdl._ops.activation import logsigmoid, relu
+from microdl._ops.activation import hardtanh, logsigmoid, relu
 from microdl._ops.compare import where
 from microdl._ops.entropy import binary_entropy, class_cross_entropy, class_nll
 from microdl._ops.softmax import log_softmax
@@ -86,7 +86,8 @@ def l1_loss(
 
 
 def _huber(error: Tensor, delta: float) -> Tensor:
-    return where(error.abs() < delta, 0.5 * error.square(), delta * (error.abs() - 0.5 * delta))
+    slope = hardtanh(error if error.is_floating_point() else error.float(), -delta, delta)
+    return slope * (error - 0.5 * slope)
 
 
 def huber_loss(

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from microdl import _dtype
 from microdl._errors import ShapeError
 from microdl._ops import conv, pool
-from microdl._ops.join import constant_pad
 from microdl._size import Ints, integers, per_axis
 from microdl._tensor import Tensor
 from microdl.nn.functional._variants import by_rank, check_rank
@@ -49,8 +48,9 @@ def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: flo
     """input / (k + alpha * the mean square over `size` neighbouring channels) ** beta."""
     if input.ndim < 3:
         raise ShapeError(f"local_response_norm needs an input (N, C, *space), got {tuple(input.shape)}")
-    squares = constant_pad(input.square().movedim(1, -1), (size // 2, (size - 1) // 2))
-    return input / (k + alpha * squares.unfold(-1, size, 1).mean(-1).movedim(-1, 1)) ** beta
+    squares = input.square().flatten(2).transpose(1, 2)  # (N, pixels, C), to pool along the channels
+    means = pool.avg_pooling(1, squares, size, 1, size // 2)[..., : input.size(1)]  # an even size gives one too many
+    return input / (k + alpha * means.transpose(1, 2).view(input.shape)) ** beta
 
 
 def rms_norm(input: Tensor, normalized_shape: Ints, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
