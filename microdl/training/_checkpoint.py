@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import os
-import random
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from microdl._random import get_rng_state, set_rng_state
 from microdl._tensor import Tensor
 from microdl.distributed._job import current_job
 from microdl.serialization import load, save
 from microdl.serialization._files import FileFormatError
 from microdl.training._history import History
 from microdl.training._metrics import Averages
+from microdl.utils.data._seeding import random_state, set_random_state
 
 if TYPE_CHECKING:
     from microdl.training._trainer import Trainer
@@ -39,18 +36,6 @@ class Position:
     seconds: float = 0.0  # spent on the present epoch
     stopped: bool = False  # by a callback
     layout: tuple[int, int | None] = (1, None)  # the ranks, and the batches in an epoch: what `batch` is counted in
-
-
-def random_state() -> dict[str, Any]:
-    """The states of microdl's, NumPy's and Python's global generators."""
-    return {"microdl": get_rng_state(), "numpy": np.random.get_state(), "python": random.getstate()}
-
-
-def set_random_state(state: dict[str, Any]) -> None:
-    """Put back what `random_state` gave."""
-    set_rng_state(state["microdl"])
-    np.random.set_state(state["numpy"])
-    random.setstate(state["python"])
 
 
 class Checkpoint:

@@ -5,22 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import Any
 
 from microdl._device import device
 from microdl._tensor import Tensor
 from microdl.distributed._job import current_job
 from microdl.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 from microdl.utils.data._seeding import derive_seed
+from microdl.utils.data.dataloader import Part
 
 WHY_EMPTY = "the dataset has no samples, drop_last left no batch, or an iterator is used up"
-
-
-class Part(NamedTuple):
-    """This rank's part of a global batch. It is empty when the data ends with fewer samples than there are ranks."""
-
-    batch: Any
-    samples: int
 
 
 class _Stream(IterableDataset[Any]):
@@ -72,7 +66,7 @@ class Feed:
         """This rank's part of each batch from number `start` on. Closing the generator ends the loader's workers."""
         seed = seed if self.shared else derive_seed(seed, current_job().rank)
         with closing(self.loader._steps(seed, epoch, start, self._rank, self._ranks)) as steps:
-            for batch, size, _ in steps:
+            for batch, size in steps:
                 ready_made = size and self.loader.batch_sampler is None
                 yield Part(batch, _count_samples(batch) if ready_made else size)
 
@@ -86,6 +80,19 @@ def steps_per_epoch(data: Iterable[Any], accumulate: int = 1) -> int:
     if steps is None:
         raise TypeError(f"the length of this {type(data).__name__} is not known")
     return steps
+
+
+def never_idle(window: list[Part], counts: list[list[int]]) -> list[Part]:
+    """This rank's batches of a step, given all ranks' sample `counts`.
+
+    A rank with none borrows one and gives it no weight. So it runs `train_step`, and every collective in it, too.
+    """
+    own = [part for part in window if part.samples]
+    if all(map(any, counts)):
+        return own
+    lender = next(rank for rank, samples in enumerate(counts) if any(samples))
+    borrowed = current_job().share(own[0].batch if own else None, "lending a batch", lender)
+    return own or [Part(borrowed, 0)]
 
 
 def moved(value: Any, where: device | str) -> Any:

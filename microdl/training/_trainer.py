@@ -20,16 +20,17 @@ from microdl.nn.modules.module import Module
 from microdl.optim import Optimizer
 from microdl.optim.lr_scheduler import LRScheduler
 from microdl.training._callbacks import Callback
-from microdl.training._checkpoint import Checkpoint, Position, random_state, set_random_state
+from microdl.training._checkpoint import Checkpoint, Position
 from microdl.training._evaluator import Evaluator
-from microdl.training._feed import WHY_EMPTY, Feed, Part, moved
+from microdl.training._feed import WHY_EMPTY, Feed, moved, never_idle
 from microdl.training._guard import Guard, NonFiniteError
 from microdl.training._history import History
 from microdl.training._metrics import Averages, Metrics, Values, as_values
 from microdl.training._progress import Progress, describe
 from microdl.training._schedules import Schedules
 from microdl.training._stepping import Step
-from microdl.utils.data._seeding import derive_seed
+from microdl.utils.data._seeding import derive_seed, random_state, set_random_state
+from microdl.utils.data.dataloader import Part
 
 
 class Trainer(Evaluator):
@@ -206,7 +207,7 @@ class Trainer(Evaluator):
                 batches, samples = max(map(len, counts)), sum(map(sum, counts))
                 if not samples:
                     break
-                self._take_step(_never_idle(window, counts), samples)
+                self._take_step(never_idle(window, counts), samples)
                 position.batch += batches
                 position.step += 1
                 self._schedules.after_step()
@@ -312,16 +313,3 @@ class Trainer(Evaluator):
 
 def _listed(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
-
-
-def _never_idle(window: list[Part], counts: list[list[int]]) -> list[Part]:
-    """This rank's batches of a step, given all ranks' sample `counts`.
-
-    A rank with none borrows one and gives it no weight. So it runs `train_step`, and every collective in it, too.
-    """
-    own = [part for part in window if part.samples]
-    if all(map(any, counts)):
-        return own
-    lender = next(rank for rank, samples in enumerate(counts) if any(samples))
-    borrowed = current_job().share(own[0].batch if own else None, "lending a batch", lender)
-    return own or [Part(borrowed, 0)]

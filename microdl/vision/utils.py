@@ -9,6 +9,7 @@ import numpy as np
 
 from microdl._creation import from_numpy
 from microdl._errors import ShapeError
+from microdl._ops.join import stack
 from microdl._tensor import Tensor
 from microdl.serialization._files import atomic_write
 
@@ -29,7 +30,7 @@ def make_grid(
     `normalize` maps `value_range` to 0..1. By default that is the batch's range, or with `scale_each` each image's.
     """
     first = tensor if isinstance(tensor, Tensor) else tensor[0]
-    images = _pixels(tensor) if isinstance(tensor, Tensor) else np.stack([_pixels(image) for image in tensor])
+    images = (tensor if isinstance(tensor, Tensor) else stack([image.cpu() for image in tensor])).numpy(force=True)
     if not 2 <= images.ndim <= 4 or images.size == 0:
         raise ShapeError(f"make_grid takes one or more images, (N, C, H, W), (C, H, W) or (H, W), got {images.shape}")
     if nrow < 1 or padding < 0:
@@ -54,7 +55,7 @@ def save_image(
     """
     from PIL import Image
 
-    grid = _pixels(make_grid(tensor, **kwargs).float()).transpose(1, 2, 0)
+    grid = make_grid(tensor, **kwargs).float().numpy(force=True).transpose(1, 2, 0)
     picture = Image.fromarray((np.nan_to_num(grid).clip(0, 1) * 255 + 0.5).astype(np.uint8))
     if not isinstance(fp, str | os.PathLike):
         picture.save(fp, format)
@@ -64,10 +65,6 @@ def save_image(
         raise ValueError(f"save_image: the suffix of {fp} names no image format; use .png, say, or pass format=")
     with atomic_write(fp) as file:
         picture.save(file, format)
-
-
-def _pixels(tensor: Tensor) -> np.ndarray:
-    return tensor.detach().cpu().numpy()
 
 
 def _tile(images: np.ndarray, per_row: int, padding: int, pad_value: float) -> np.ndarray:

@@ -8,6 +8,8 @@ import time
 
 import numpy as np
 import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 import microdl
 from microdl.utils import data
@@ -157,15 +159,17 @@ def test_an_epoch_starts_anywhere_without_loading_what_came_before(own_generator
     assert stepped(loader, 5, 2) != whole
 
 
-@pytest.mark.parametrize("drop_last", [False, True])
-@pytest.mark.parametrize("size", [12, 13, 17, 400])
-def test_ranks_together_see_the_batches_of_one_larger_loader(size, drop_last):
-    loader = DataLoader(range(size), 2, shuffle=True, drop_last=drop_last)
-    expected = stepped(DataLoader(range(size), 6, shuffle=True, drop_last=drop_last), 5, 1)
-    assert loader._step_count(3) == len(expected)
-    for whole, *parts in zip(expected, *(loader._steps(5, 1, rank=rank, ranks=3) for rank in range(3)), strict=True):
-        assert [index for part in parts if part.size for index in part.batch.tolist()] == whole
-        assert {part.total for part in parts} == {sum(part.size for part in parts)}
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(st.integers(1, 40), st.integers(1, 5), st.integers(1, 5), st.booleans(), st.integers(0, 3))
+@example(400, 2, 3, False, 0)  # more batches than a sampler is read ahead
+def test_ranks_together_see_the_batches_of_one_larger_loader(size, batch_size, ranks, drop_last, start):
+    loader = DataLoader(range(size), batch_size, shuffle=True, drop_last=drop_last)
+    expected = stepped(DataLoader(range(size), batch_size * ranks, shuffle=True, drop_last=drop_last), 5, 1)
+    assert loader._step_count(ranks) == len(expected)
+    by_rank = (loader._steps(5, 1, start, rank, ranks) for rank in range(ranks))
+    for whole, *parts in zip(expected[start:], *by_rank, strict=True):
+        assert [index for part in parts if part.samples for index in part.batch.tolist()] == whole
+        assert sum(part.samples for part in parts) == len(whole)
 
 
 def test_a_distributed_sampler_is_told_the_epoch_and_not_split_again():

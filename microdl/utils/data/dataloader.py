@@ -31,15 +31,13 @@ class _Task(NamedTuple):
 
     seed: int
     keys: list[Any]  # indices, or an IterableDataset's samples themselves
-    total: int  # samples in this step on all ranks
 
 
-class _Step(NamedTuple):
-    """A loaded task. `batch` is None when the last step has fewer samples than there are ranks."""
+class Part(NamedTuple):
+    """A loaded task. It is empty, with None for a batch, when the last step has fewer samples than there are ranks."""
 
     batch: Any
-    size: int
-    total: int
+    samples: int
 
 
 class DataLoader(Generic[_Sample]):
@@ -122,7 +120,7 @@ class DataLoader(Generic[_Sample]):
 
     def __iter__(self) -> Iterator[Any]:
         seed = self._draw_seed()
-        return (step.batch for step in self._load_all(self._tasks(seed, epoch=0, rank=0, ranks=1), seed))
+        return (part.batch for part in self._load_all(self._tasks(seed, epoch=0, rank=0, ranks=1), seed))
 
     # The Trainer's interface. It keeps the position (seed, epoch, step) itself, and so can resume anywhere.
 
@@ -131,7 +129,7 @@ class DataLoader(Generic[_Sample]):
 
     def _steps(
         self, seed: int, epoch: int, start: int = 0, rank: int = 0, ranks: int = 1
-    ) -> Generator[_Step, None, None]:
+    ) -> Generator[Part, None, None]:
         """This rank's part of each step from `start` on. The ranks together take `ranks` batches in a step."""
         if hasattr(self._index_sampler, "set_epoch"):
             self._index_sampler.set_epoch(epoch)
@@ -179,14 +177,14 @@ class DataLoader(Generic[_Sample]):
             keys = [key for batch in group for key in batch]
             size, extra = divmod(len(keys), parts)
             first, end = (index * size + min(index, extra) for index in (part, part + 1))
-            yield _Task(derive_seed("batch", seed, epoch, step, rank), keys[first:end], len(keys) * ranks // parts)
+            yield _Task(derive_seed("batch", seed, epoch, step, rank), keys[first:end])
 
     # Loading
 
-    def _load(self, task: _Task) -> _Step:
+    def _load(self, task: _Task) -> Part:
         with seeded(task.seed):
             batch = self._collated(task.keys) if task.keys else None
-        return _Step(batch, len(task.keys), task.total)
+        return Part(batch, len(task.keys))
 
     def _collated(self, keys: list[Any]) -> Any:
         streamed = isinstance(self.dataset, IterableDataset)
@@ -197,7 +195,7 @@ class DataLoader(Generic[_Sample]):
             samples = list(samples)
         return self.collate_fn(samples)
 
-    def _load_all(self, tasks: Iterator[_Task], seed: int) -> Generator[_Step, None, None]:
+    def _load_all(self, tasks: Iterator[_Task], seed: int) -> Generator[Part, None, None]:
         workers = self.num_workers
         if workers and (isinstance(self.dataset, IterableDataset) or not _workers.FORK_IS_SAFE):
             reason = "an IterableDataset is one stream" if _workers.FORK_IS_SAFE else "fork is unsafe on this system"

@@ -71,10 +71,7 @@ class PublishedDataset(ImageArray):
                         mirror + name, f"md5:{md5}", name, self._download_folder(root), downloader=downloader
                     )
                     break
-                except (
-                    OSError,
-                    ValueError,
-                ) as error:  # requests' errors are OSErrors; a wrong checksum is a ValueError
+                except (OSError, ValueError) as error:  # from requests, and for a wrong checksum
                     failures.append(f"  {mirror}{name}: {error}\n")
             else:
                 raise RuntimeError(f"cannot download {name}:\n{''.join(failures)}Instead, {self._manual_advice(root)}")

@@ -12,7 +12,8 @@ import numpy as np
 from microdl._creation import from_numpy
 from microdl._tensor import Tensor
 from microdl.nn.modules.module import Module
-from microdl.vision.transforms.functional import _planes, to_pil_image
+from microdl.vision.transforms._pixels import planes_of
+from microdl.vision.transforms.functional import to_pil_image
 
 
 class Batch(NamedTuple):
@@ -76,7 +77,7 @@ def _stack(images: Batch | list[Any]) -> Batch | None:
     if isinstance(images, Batch):
         return images
     if pictures := all(isinstance(image, Image) and image.mode in ("L", "RGB") for image in images):
-        arrays = [_planes(image) for image in images]
+        arrays = [planes_of(image) for image in images]
     elif all(isinstance(t, Tensor) and t.ndim == 3 and not (t.is_cuda or t.requires_grad) for t in images):
         arrays = [tensor.numpy() for tensor in images]
     else:

@@ -6,6 +6,7 @@ from typing import Any
 from microdl._tensor import Tensor
 from microdl.vision.transforms import functional as F
 from microdl.vision.transforms._batch import Batch, Transform
+from microdl.vision.transforms._pixels import height_and_width, unit_range
 from microdl.vision.transforms.functional import InterpolationMode
 
 
@@ -30,7 +31,7 @@ class ToTensor(Transform):
         return F.to_tensor(pic)
 
     def _on_batch(self, batch: Batch) -> Batch | None:
-        return Batch(F._unit_range(batch.images.numpy()), pictures=False) if batch.pictures else None
+        return Batch(unit_range(batch.images.numpy()), pictures=False) if batch.pictures else None
 
 
 class PILToTensor(Transform):
@@ -114,7 +115,7 @@ class CenterCrop(_Rearranging):
 
     def __init__(self, size: int | Sequence[int]) -> None:
         super().__init__()
-        self.size = F._height_and_width(size)
+        self.size = height_and_width(size)
 
     def forward(self, img: Any) -> Any:
         return F.center_crop(img, self.size)

@@ -13,6 +13,7 @@ from microdl._tensor import Tensor
 from microdl.utils.data._seeding import numpy_generator
 from microdl.vision.transforms import functional as F
 from microdl.vision.transforms._batch import Batch, Transform
+from microdl.vision.transforms._pixels import check_tensor, height_and_width, per_channel
 from microdl.vision.transforms.functional import InterpolationMode
 
 _Box = tuple[int, int, int, int]  # top, left, height, width
@@ -60,7 +61,7 @@ class RandomCrop(Transform):
         padding_mode: str = "constant",
     ) -> None:
         super().__init__()
-        self.size = F._height_and_width(size)
+        self.size = height_and_width(size)
         self.padding = padding
         self.pad_if_needed = pad_if_needed
         self.fill = fill
@@ -104,7 +105,7 @@ class RandomResizedCrop(Transform):
         antialias: bool | None = True,
     ) -> None:
         super().__init__()
-        self.size = F._height_and_width(size)
+        self.size = height_and_width(size)
         self.scale = scale
         self.ratio = ratio
         self.interpolation = InterpolationMode(interpolation)
@@ -150,7 +151,7 @@ class RandomErasing(Transform):
         self.inplace = inplace
 
     def forward(self, img: Tensor) -> Tensor:
-        F._check_tensor("RandomErasing", img)
+        check_tensor("RandomErasing", img)
         patch = self._draw_patch(img)
         return img if patch is None else F.erase(img, *patch[0], from_numpy(patch[1]), self.inplace)
 
@@ -173,7 +174,7 @@ class RandomErasing(Transform):
                 box = RandomCrop.get_params(img, (rows, columns))
                 if isinstance(self.value, str):
                     return box, numpy_generator().standard_normal((channels, rows, columns))
-                return box, F._per_channel("RandomErasing: value", self.value, channels)
+                return box, per_channel("RandomErasing: value", self.value, channels)
         return None
 
 

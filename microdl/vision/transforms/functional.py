@@ -7,10 +7,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from microdl._creation import from_numpy
-from microdl._dtype import get_default_dtype
 from microdl._errors import DTypeError, ShapeError
 from microdl._tensor import Tensor
 from microdl.nn.functional import interpolate
+from microdl.vision.transforms._pixels import (
+    check_picture,
+    check_tensor,
+    height_and_width,
+    per_channel,
+    planes_of,
+    tensor_like,
+    unit_range,
+)
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -61,14 +69,14 @@ def get_dimensions(img: Any) -> list[int]:
         if img.ndim < 2:
             raise ShapeError(f"an image tensor must have shape (..., C, H, W), got {tuple(img.shape)}")
         return [1, *img.shape][-3:]
-    _check_picture(img)
+    check_picture(img)
     return [len(img.getbands()), img.height, img.width]
 
 
 def pil_to_tensor(pic: "Image") -> Tensor:
     """A PIL image as a tensor (C, H, W) of the same type and values."""
-    _check_picture(pic)
-    return from_numpy(_planes(pic))
+    check_picture(pic)
+    return from_numpy(planes_of(pic))
 
 
 def to_tensor(pic: "Image | np.ndarray") -> Tensor:
@@ -76,10 +84,10 @@ def to_tensor(pic: "Image | np.ndarray") -> Tensor:
     if isinstance(pic, Tensor):
         raise DTypeError("to_tensor takes a PIL image or a NumPy array, but this is already a tensor")
     if not isinstance(pic, np.ndarray):
-        _check_picture(pic)
+        check_picture(pic)
         pic = pic.convert("L") if pic.mode == "1" else pic
-    planes = _planes(pic)
-    return _unit_range(planes) if planes.dtype == np.uint8 else from_numpy(planes)
+    planes = planes_of(pic)
+    return unit_range(planes) if planes.dtype == np.uint8 else from_numpy(planes)
 
 
 def to_pil_image(pic: Tensor | np.ndarray, mode: str | None = None) -> "Image":
@@ -106,15 +114,15 @@ def to_pil_image(pic: Tensor | np.ndarray, mode: str | None = None) -> "Image":
 
 def normalize(tensor: Tensor, mean: Any, std: Any, inplace: bool = False) -> Tensor:
     """`(tensor - mean) / std`, where each is one number or one for each channel."""
-    _check_tensor("normalize", tensor)
+    check_tensor("normalize", tensor)
     if not tensor.dtype.is_floating_point:
         raise DTypeError(f"normalize needs a float tensor, got {tensor.dtype}; ToTensor() gives one")
     channels = tensor.shape[-3]
-    shift, spread = _per_channel("normalize: mean", mean, channels), _per_channel("normalize: std", std, channels)
+    shift, spread = per_channel("normalize: mean", mean, channels), per_channel("normalize: std", std, channels)
     if not spread.all():
         raise ValueError(f"normalize: std must not be zero, got {std}")
-    result = tensor.sub_(_like(tensor, shift)) if inplace else tensor - _like(tensor, shift)
-    return result.div_(_like(tensor, spread))
+    result = tensor.sub_(tensor_like(tensor, shift)) if inplace else tensor - tensor_like(tensor, shift)
+    return result.div_(tensor_like(tensor, spread))
 
 
 def rgb_to_grayscale(img: Any, num_output_channels: int = 1) -> Any:
@@ -134,7 +142,7 @@ def rgb_to_grayscale(img: Any, num_output_channels: int = 1) -> Any:
 
 def erase(img: Tensor, i: int, j: int, h: int, w: int, v: Tensor, inplace: bool = False) -> Tensor:
     """Fill the `h` by `w` rectangle whose top left corner is at row `i` and column `j` with `v`."""
-    _check_tensor("erase", img)
+    check_tensor("erase", img)
     result = img if inplace else img.clone()
     result[..., i : i + h, j : j + w] = v.to(img.device, img.dtype) if isinstance(v, Tensor) else v
     return result
@@ -166,7 +174,7 @@ def crop(img: Any, top: int, left: int, height: int, width: int) -> Any:
 
 def center_crop(img: Any, output_size: int | Sequence[int]) -> Any:
     """Cut out the middle, of (height, width) or a square. A smaller image is padded with zeros."""
-    height, width = _height_and_width(output_size)
+    height, width = height_and_width(output_size)
     _, rows, columns = get_dimensions(img)
     top, left = (round(spare / 2) if spare >= 0 else int(spare / 2) for spare in (rows - height, columns - width))
     return crop(img, top, left, height, width)
@@ -194,7 +202,7 @@ def pad(img: Any, padding: int | Sequence[int], fill: Any = 0, padding_mode: str
         return _pad_picture(img, (left, top, right, bottom), fill, padding_mode)
     if padding_mode == "constant":
         result = img.new_empty((*img.shape[:-2], top + height + bottom, left + width + right))
-        result[...] = _like(img, _per_channel("pad: fill", fill, channels))[0 if img.ndim == 2 else ...]
+        result[...] = tensor_like(img, per_channel("pad: fill", fill, channels))[0 if img.ndim == 2 else ...]
         result[..., top : top + height, left : left + width] = img
         return result
     for axis, border in ((-2, (top, bottom)), (-1, (left, right))):
@@ -249,7 +257,7 @@ def _pad_picture(picture: "Image", border: tuple[int, int, int, int], fill: Any,
 
     if padding_mode == "constant":
         bands = len(picture.getbands())
-        colour = np.resize(_per_channel("pad: fill", fill, bands), bands).astype(float if picture.mode == "F" else int)
+        colour = np.resize(per_channel("pad: fill", fill, bands), bands).astype(float if picture.mode == "F" else int)
         return ImageOps.expand(picture, border, tuple(colour.tolist()) if bands > 1 else colour.item())
     left, top, right, bottom = border
     pixels = np.pad(np.atleast_3d(np.asarray(picture)), ((top, bottom), (left, right), (0, 0)), padding_mode)
@@ -260,7 +268,7 @@ def _pad_picture(picture: "Image", border: tuple[int, int, int, int], fill: Any,
 
 
 def _resized(height: int, width: int, size: int | Sequence[int], max_size: int | None) -> tuple[int, int]:
-    rows, columns = _height_and_width(size)
+    rows, columns = height_and_width(size)
     if np.size(size) == 2:
         if max_size is not None:
             raise ValueError(f"resize: max_size needs a size of one number, got {size}")
@@ -271,54 +279,8 @@ def _resized(height: int, width: int, size: int | Sequence[int], max_size: int |
     return (long, short) if width <= height else (short, long)
 
 
-def _height_and_width(size: int | Sequence[int]) -> tuple[int, int]:
-    sides = [int(side) for side in np.ravel(size)]
-    if len(sides) not in (1, 2) or min(sides) < 1:
-        raise ShapeError(f"an image size must be one positive number or (height, width), got {size}")
-    return sides[0], sides[-1]
-
-
 def _mirror(picture: "Image", method: str) -> "Image":
     from PIL.Image import Transpose
 
-    _check_picture(picture)
+    check_picture(picture)
     return picture.transpose(Transpose[method])
-
-
-def _planes(picture: "Image | np.ndarray") -> np.ndarray:
-    """A copy of the pixels, (C, H, W)."""
-    pixels = np.asarray(picture)
-    if pixels.ndim not in (2, 3):
-        raise ShapeError(f"an image array must have shape (H, W) or (H, W, C), got {pixels.shape}")
-    dtype = np.int32 if pixels.dtype == np.uint16 else pixels.dtype  # tensors have no unsigned 16-bit type
-    return np.array(np.atleast_3d(pixels).transpose(2, 0, 1), dtype, order="C")
-
-
-def _unit_range(pixels: np.ndarray) -> Tensor:
-    return from_numpy(np.divide(pixels, 255, dtype=get_default_dtype().numpy, order="C"))
-
-
-def _per_channel(name: str, values: Any, channels: int) -> np.ndarray:
-    """One number, or one for each channel, shaped to broadcast over (C, H, W)."""
-    column = np.array(values.tolist() if isinstance(values, Tensor) else values, np.float64).reshape(-1, 1, 1)
-    if len(column) not in (1, channels):
-        raise ShapeError(f"{name} has {len(column)} values, but the image has {channels} channel(s)")
-    return column
-
-
-def _like(tensor: Tensor, values: np.ndarray) -> Tensor:
-    return from_numpy(values.astype(tensor.dtype.numpy)).to(tensor.device)
-
-
-def _check_picture(img: Any) -> None:
-    from PIL.Image import Image
-
-    if not isinstance(img, Image):
-        raise DTypeError(f"expected a PIL image, got {type(img).__name__}; ToPILImage() and ToTensor() convert arrays")
-
-
-def _check_tensor(name: str, img: Any) -> None:
-    if not isinstance(img, Tensor):
-        raise DTypeError(f"{name} takes a tensor, got {type(img).__name__}; put ToTensor() before it")
-    if img.ndim < 3:
-        raise ShapeError(f"{name} takes a tensor (..., C, H, W), got shape {tuple(img.shape)}")
