@@ -6,8 +6,10 @@ docs/file-formats.md is the specification.
 
 import json
 import math
+from argparse import Namespace
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -88,6 +90,10 @@ class _Encoder:
                 return {"array": self._set_aside(value, path)}
             case bytes():
                 return {"bytes": value.hex()}
+            case Path():
+                return {"Path": str(value)}
+            case Namespace():
+                return {"Namespace": self.encode(vars(value), path)["dict"]}
             case device():
                 return {"device": str(value)}
             case _dtype.dtype():
@@ -144,6 +150,10 @@ def _decode(node: Any, arrays: Mapping[str, np.ndarray], place: Callable[[np.nda
             return float(content)
         case "bytes":
             return bytes.fromhex(content)
+        case "Path":
+            return Path(content)
+        case "Namespace":
+            return Namespace(**{name: decode(item) for name, item in content})
         case "device":
             return device(content)
         case "dtype":

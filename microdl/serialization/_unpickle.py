@@ -7,8 +7,10 @@ short table of stand-ins, which check their arguments and build plain data.
 import io
 import pickle
 import pickletools
+from argparse import Namespace
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -27,6 +29,8 @@ def unpickle(data: bytes, allowed: Mapping[str, Any], persistent_load: Callable[
             if found is None:
                 raise ValueError(f"it holds a pickled {module}.{name}, which is not on the allow-list of plain data")
             # A pickle can set attributes on whatever it is handed, so it gets a throwaway wrapper.
+            if found is Namespace:  # pickles make one by `__new__`, which takes a class
+                return type("Namespace", (Namespace,), {})
             return (lambda *arguments: found(*arguments)) if callable(found) else found
 
         def persistent_load(self, key: Any) -> Any:
@@ -97,6 +101,8 @@ class _PendingArray:
 _PLAIN_VALUES = {
     "collections.OrderedDict": OrderedDict,
     "collections.Counter": Counter,
+    "argparse.Namespace": Namespace,
+    **{f"pathlib{private}.{system}Path": Path for private in ("", "._local") for system in ("Posix", "Windows")},
     "builtins.set": set,
     "__builtin__.set": set,
     "_codecs.encode": _as_bytes,

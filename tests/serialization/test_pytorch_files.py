@@ -3,6 +3,7 @@ import os
 import pickle
 import random
 import zipfile
+from argparse import Namespace
 from collections import Counter
 from pathlib import Path
 
@@ -50,6 +51,7 @@ def test_a_training_checkpoint_loads(protocol):
     model(torch.randn(3, 2)).sum().backward()
     optimizer.step()
     extras = {"best": np.float64(0.5), "milestones": Counter([3]), "shape": torch.Size([2]), "seen": {1}}
+    extras["args"] = Namespace(lr=0.1, data=Path("/data/photos"))
     buffer = io.BytesIO()
     state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "extras": extras}
     torch.save(state, buffer, pickle_protocol=protocol)
@@ -95,6 +97,12 @@ def test_pickled_code_does_not_run(tmp_path, weights_only):
 def test_false_claims_are_refused(tmp_path, changes, reason):
     with pytest.raises(RuntimeError, match=rf"bad\.pth.*{reason}"):
         microdl.load(altered(tmp_path, changes, zipfile.ZIP_DEFLATED))
+
+
+def test_a_pickle_cannot_change_the_class_of_its_arguments(tmp_path):
+    sets_an_attribute = b"cargparse\nNamespace\n(N}Vplanted\nI1\nstb."
+    assert microdl.load(altered(tmp_path, {"data.pkl": sets_an_attribute})).planted == 1
+    assert not hasattr(Namespace, "planted")
 
 
 def test_cut_off_and_foreign_zip_files_are_refused(tmp_path):

@@ -8,6 +8,7 @@ import re
 import signal
 import subprocess
 import sys
+from argparse import Namespace
 from collections import Counter, OrderedDict
 from pathlib import Path
 
@@ -64,6 +65,11 @@ def test_the_values_in_optimizer_and_random_states_survive():
         numpy=np.random.get_state(),
     )
     assert repr(round_trip(value)) == repr(value)
+
+
+def test_a_scripts_arguments_survive():
+    arguments = Namespace(lr=0.1, data=Path("photos/été"), sizes=[1, 2], resume=None)
+    assert round_trip({"args": arguments}) == {"args": arguments}
 
 
 def test_numpy_numbers_become_python_numbers():
