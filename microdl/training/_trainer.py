@@ -286,7 +286,7 @@ class Trainer(Evaluator):
         assert self._checkpoint is not None
         self._check_weights()
         self._checkpoint.write(self)
-        self.print(f"interrupted after step {self.step}; saved {self._checkpoint.path}")
+        self.print(f"interrupted after step {self.step}; saved {self._checkpoint.path}, from which a rerun resumes")
         self._signals.deliver(received)
 
     def _check_weights(self) -> None:

@@ -230,11 +230,15 @@ def test_accented_classes_get_the_same_labels_from_any_system(tmp_path, form):
 
 
 @pytest.mark.parametrize("end", [0, 1000])
-def test_an_unreadable_image_is_named(tmp_path, end):
+def test_an_unreadable_image_is_named_and_can_be_left_out(tmp_path, end):
     path = write(tmp_path, {"a/broken.png": Image.fromarray(PHOTOS[0])}) / "a" / "broken.png"
     path.write_bytes(path.read_bytes()[:end])
-    with pytest.raises(RuntimeError, match=r"broken\.png"):
+    with pytest.raises(RuntimeError, match=r"(?s)broken\.png.*is_valid_file=datasets\.folder\.is_readable"):
         datasets.ImageFolder(tmp_path)[0]
+    write(tmp_path, {"a/sound.PNG": RED, "a/notes.txt": b""})
+    with pytest.warns(UserWarning, match=r"broken\.png.*left out") as warned:
+        folder = datasets.ImageFolder(tmp_path, is_valid_file=datasets.folder.is_readable)
+    assert (folder.samples, len(warned)) == ([(str(tmp_path / "a" / "sound.PNG"), 0)], 1)
 
 
 def test_mixed_sizes_suggest_resize(tmp_path):

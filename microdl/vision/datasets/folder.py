@@ -2,18 +2,19 @@
 
 import os
 import unicodedata
+import warnings
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from microdl.serialization._files import reading
+from microdl.serialization._files import FileFormatError, reading
 from microdl.vision.datasets._base import Transform, VisionDataset
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-__all__ = ["IMG_EXTENSIONS", "ImageFolder", "default_loader"]
+__all__ = ["IMG_EXTENSIONS", "ImageFolder", "default_loader", "is_readable"]
 
 IMG_EXTENSIONS = (".jpg", ".jpeg", ".jfif", ".png", ".ppm", ".pgm", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif")
 
@@ -29,6 +30,18 @@ def default_loader(path: str | os.PathLike[str]) -> "Image":
         elif image.mode == "P":  # Pillow warns when a palette with transparency goes straight to RGB
             image = image.convert("RGBA")
         return image.convert("RGB")
+
+
+def is_readable(path: str | os.PathLike[str]) -> bool:
+    """An `is_valid_file` for ImageFolder that decodes each image, and leaves out the damaged ones with a warning."""
+    if not _has_image_suffix(os.fspath(path)):
+        return False
+    try:
+        default_loader(path)
+    except FileFormatError as error:
+        warnings.warn(f"{error}; it is left out", stacklevel=2)
+        return False
+    return True
 
 
 class ImageFolder(VisionDataset):
@@ -60,7 +73,9 @@ class ImageFolder(VisionDataset):
             paths = list(filter(is_valid_file or _has_image_suffix, _files_under(folder)))
             if not paths and not allow_empty:
                 wanted = "files that pass is_valid_file" if is_valid_file else f"images ({', '.join(IMG_EXTENSIONS)})"
-                raise FileNotFoundError(f"the class folder {folder} holds no {wanted}; allow_empty=True accepts that")
+                raise FileNotFoundError(
+                    f"the class folder {folder} holds no {wanted}; remove it, or keep its class with allow_empty=True"
+                )
             self.samples += [(path, label) for path in paths]
         self.imgs = self.samples
         self.targets = [label for _, label in self.samples]
@@ -80,7 +95,12 @@ class ImageFolder(VisionDataset):
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
         path, label = self.samples[index]
-        return self._transformed(self.loader(path), label)
+        try:
+            image = self.loader(path)
+        except FileFormatError as error:
+            error.add_note("To leave out damaged images, give ImageFolder is_valid_file=datasets.folder.is_readable")
+            raise
+        return self._transformed(image, label)
 
 
 def _files_under(folder: str) -> Iterator[str]:
