@@ -49,6 +49,8 @@ class TypedConstructor:
     def __or__(self, other: Any) -> Any:
         return Variable.tensor_class | other  # for annotations
 
+    __ror__ = __or__
+
     def __repr__(self) -> str:
         return f"microdl.{'' if self._device == 'cpu' else f'{self._device}.'}{self.__name__}"
 

@@ -76,6 +76,8 @@ class _DryRun(Observer):
     def op(self, op: Any, args: tuple[Any, ...], proceed: Callable[[], tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
         if isinstance(op, Mutation):
             return ()
+        if op.shape_rule is None and op.definition is not None:  # a user's op
+            return (op.definition(*args),)
         outputs = infer(op, args)
         if op in _PRODUCTS:
             self.running[-1].multiply_adds += args[-1].multiply_adds

@@ -59,3 +59,12 @@ def test_errors_name_the_cause():
     model.forward = lambda x: x if x.sum() > 0 else -x
     with pytest.raises(RuntimeError, match="reads the values"):
         md.summary(model, (2,))
+
+
+def test_an_op_without_compute_shape_is_summarised_by_its_definition():
+    class Gram(nn.Module):
+        def forward(self, x):
+            return md.autograd.Op("gram", lambda xp, x: x @ x.T, definition=lambda x: x @ x.T)(x)
+
+    found = md.summary(Gram(), (2, 5))
+    assert (found.layers[0].output_shapes, found.multiply_adds) == ([(2, 2)], 20)

@@ -12,6 +12,7 @@ torch = pytest.importorskip("torch")
 EXPRESSIONS = """
 [0] * i[2, 0]; t.empty(2, 3, 4, 5, memory_format=t.channels_last).is_contiguous(memory_format=t.channels_last)
 x.repeat_interleave(2, -2); m.repeat_interleave(0); x[:, :, :1].prod(2); x.flatten()[:7].prod(); b.prod(1)
+isinstance(x, None | t.FloatTensor)
 t.histc(x, 5); m.histc(4, -1, 1); t.ones(3).histc(4); x[:0].histc(2); x.histc(2, 1, 0); x.sum().size(0)
 t.cosine_similarity(m, x[0]); t.pairwise_distance(m, x[0]); t.conv1d(x, x); x.renorm_(2, 1, 2.5); m[0].renorm(2, 0, 1)
 t.tensor([t.ones(1), t.zeros(1)]); t.tensor([np.int64(1), 2.5]); t.tensor([1.0, np.float64(2)]); t.tensor([0, x.sum()])

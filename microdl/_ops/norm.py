@@ -40,7 +40,10 @@ def _check_channels(name: str, input: Shape, **found: Shape | None) -> Shape:
 def _batch_shape(input: Shape, weight: Shape | None, bias: Shape | None, eps: float) -> Shape:
     _check_channels("batch_norm", input, weight=weight, bias=bias)
     if math.prod(input[2:], start=input[0]) == 1:
-        raise ShapeError(f"Expected more than 1 value per channel when training, got input {input} for batch_norm")
+        raise ShapeError(
+            f"Expected more than 1 value per channel when training, got input {input} for batch_norm. "
+            "To predict, call model.eval(); to skip a last batch of one, use DataLoader(drop_last=True)"
+        )
     return input
 
 

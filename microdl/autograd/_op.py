@@ -32,7 +32,7 @@ class Op:
     on meta tensors. The inputs that have rules share one dtype, which is the result's.
 
     `definition(*args)` is the same function in Tensor operations. Tracing records it in the kernel's place, which lets
-    the op be stored in a graph or exported to ONNX.
+    the op be stored in a graph or exported to ONNX. Without `compute_shape`, `summary` uses it too.
     """
 
     def __init__(
@@ -47,8 +47,7 @@ class Op:
     ) -> None:
         if not isinstance(name, str) or not all(map(callable, [kernel, *filter(None, rules.values())])):
             raise TypeError("Op needs a name, a kernel function, and a function or None for each rule")
-        self.name, self._definition = name, definition
-        self._op = _UserOp(name, kernel, compute_shape, rules)
+        self.name, self._op = name, _UserOp(name, kernel, compute_shape, definition, rules)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         """Apply the op."""
@@ -61,8 +60,8 @@ class Op:
                 raise TypeError(
                     f"{self.name} needs Tensors and hashable options such as tuples, got {type(arg).__name__}"
                 )
-        if self._definition is not None and state.observer is not None and state.observer.plain:
-            return self._definition(*args, *(kwargs[name] for name in missing))
+        if op.definition is not None and state.observer is not None and state.observer.plain:
+            return op.definition(*args, *(kwargs[name] for name in missing))
         return op(*args, **kwargs)
 
     def compute_shape(self, *args: Any) -> Size:
@@ -78,13 +77,15 @@ class Op:
 class _UserOp(_engine.Op):
     """The engine's Op, trusting nothing that the user's functions return."""
 
-    def __init__(self, name: str, kernel: Callable[..., Any], compute_shape: Any, rules: dict[str, Any]) -> None:
+    def __init__(
+        self, name: str, kernel: Callable[..., Any], compute_shape: Any, definition: Any, rules: dict[str, Any]
+    ) -> None:
         def shape_rule(*args: Any) -> Shape:
             return integers(f"{name}'s compute_shape", (compute_shape(*args),))
 
         super().__init__(name, kernel, compute_shape and shape_rule, rules)
         self.rules = rules or dict.fromkeys(self.parameters[:1])  # the result's dtype has to come from somewhere
-        self.kernel = functools.partial(self._checked, kernel)
+        self.kernel, self.definition = functools.partial(self._checked, kernel), definition
         takes = f"its kernel takes ({', '.join(self.parameters)}) after the array module"
         if unknown := set(rules) - set(self.parameters):
             raise TypeError(f"{name} has rules for {sorted(unknown)}, but {takes}")

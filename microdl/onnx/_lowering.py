@@ -39,7 +39,8 @@ def lower(graph: Graph, builder: Builder, inputs: Sequence[Value]) -> list[Value
             wanted = max(place for place, spec in enumerate(record.outputs, 1) if spec.id in used)
             results = _by_definition(op, fields, wanted, [each for each in args if isinstance(each, Value)])
         else:
-            raise OnnxExporterError(f"the op {op.name} has no ONNX form")
+            advice = "" if OPS.get(op.name) is op else "; give its Op a definition= in tensor operations"
+            raise OnnxExporterError(f"the op {op.name} has no ONNX form{advice}")
         for spec, result in zip(record.outputs, results, strict=False):
             values[spec.id] = dataclasses.replace(result, shape=spec.shape, dtype=spec.dtype.numpy)
     return [values[spec.id] for spec in graph.outputs]

@@ -174,7 +174,7 @@ X, LABELS = microdl.ones(2, 3, 4, 4), microdl.tensor([0, 3])
         (lambda: nn.Linear(5, 2)(X), RuntimeError, r"linear.*\(2, 3, 4, 4\)"),
         (lambda: nn.BatchNorm1d(3)(X), ValueError, "BatchNorm1d needs a 2-D or 3-D input"),
         (lambda: nn.BatchNorm2d(5)(X), RuntimeError, r"batch_norm.*\(5,\)"),
-        (lambda: nn.BatchNorm2d(3)(X[:1, :, :1, :1]), ValueError, "more than 1 value"),
+        (lambda: nn.BatchNorm2d(3)(X[:1, :, :1, :1]), ValueError, "more than 1 value.*drop_last"),
         (lambda: nn.GroupNorm(2, 3), ValueError, "num_groups"),
         (lambda: nn.PReLU(2)(X), RuntimeError, "1 or 3 slopes"),
         (lambda: nn.PixelShuffle(2)(X), RuntimeError, "pixel_shuffle"),
@@ -199,3 +199,13 @@ X, LABELS = microdl.ones(2, 3, 4, 4), microdl.tensor([0, 3])
 def test_bad_input_is_named(mistake, error, message):
     with pytest.raises(error, match=message):
         mistake()
+
+
+def test_a_layer_written_for_pytorch_may_subclass_the_base_of_the_convolutions():
+    class Own(nn.modules.conv._ConvNd):
+        def __init__(self):
+            pair = nn.modules.utils._ntuple(2)
+            super().__init__(4, 6, pair(3), pair(1), pair(0), pair(1), True, pair(0), 2, False, "zeros")
+
+    assert Own().weight.shape == (4, 3, 3, 3) and Own().bias is None
+    assert nn.init._calculate_correct_fan(Own().weight, "fan_out") == 36

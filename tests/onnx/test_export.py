@@ -171,7 +171,7 @@ def test_pytorchs_keywords(tmp_path):
     ("function", "options", "message"),
     [
         (md.erfinv, {}, "op erfinv has no ONNX form"),
-        (md.autograd.Op("relu", lambda xp, input: -input), {}, "op relu has no ONNX form"),
+        (md.autograd.Op("relu", lambda xp, input: -input), {}, "op relu has no ONNX form; .* definition="),
         (lambda x: F.max_pool1d(x, 2, return_indices=True), {}, "op max_pool.* has no ONNX form"),
         (lambda x: x + md.randn_like(x), {}, "random numbers"),
         (lambda x: md.stack([row.sum() for row in x]), {}, "ops depend on the batch size"),

@@ -166,3 +166,13 @@ def test_a_users_own_schedule():
 def test_bad_arguments(make, error, message):
     with pytest.raises(error, match=message):
         make(lr_scheduler, make_optimizer(microdl))
+
+
+def test_a_subclass_may_ask_whether_step_is_calling():
+    class Halving(microdl.optim.lr_scheduler._LRScheduler):
+        def get_lr(self):
+            return [base / 2**self.last_epoch for base in self.base_lrs if self._get_lr_called_within_step]
+
+    scheduler = Halving(microdl.optim.SGD([microdl.ones(1)], lr=1))
+    scheduler.step()
+    assert scheduler.get_last_lr() == [0.5]

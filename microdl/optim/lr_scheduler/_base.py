@@ -21,6 +21,7 @@ class LRScheduler:
     last_epoch: int
     _per_batch = False  # tells the Trainer to step it after each optimizer step rather than each epoch
     _unsaved: tuple[str, ...] = ("optimizer",)
+    _get_lr_called_within_step = True  # subclasses written for PyTorch warn unless this is set
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
         self._attach(optimizer, last_epoch)
