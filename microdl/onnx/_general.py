@@ -24,7 +24,7 @@ _ONE_NODE = {
     "cosh": "Cosh", "tanh": "Tanh", "asinh": "Asinh", "acosh": "Acosh", "atanh": "Atanh", "erf": "Erf",
     "sigmoid": "Sigmoid", "relu": "Relu", "maximum": "Max", "minimum": "Min", "clamp_min": "Max", "clamp_max": "Min",
     "eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual", "isnan": "IsNaN",
-    "isinf": "IsInf", "where": "Where", "matmul": "MatMul",
+    "isinf": "IsInf", "matmul": "MatMul",
     "bitwise_and": "And", "bitwise_or": "Or", "bitwise_xor": "Xor", "bitwise_not": "Not",  # of bools only
 }  # fmt: skip
 
@@ -48,6 +48,12 @@ def _gelu_tanh(x: Value) -> Value:
 def _softplus(x: Value, beta: float, limit: float) -> Value:
     scaled = x * beta
     return scaled("Greater", limit)("Where", x, scaled("Softplus") / beta)
+
+
+def _where(condition: Value, x: Value, y: Value) -> Value:
+    if x.dtype == bool:  # which ONNX Runtime's Where does not take
+        return condition("And", x)("Or", condition("Not")("And", y))
+    return condition("Where", x, y)
 
 
 def _remainder(x: Value, y: Value) -> Value:
@@ -131,6 +137,7 @@ FORMS: dict[str, Form] = {
     "log10": lambda x: x("Log") / math.log(10),
     "trunc": lambda x: x("Abs")("Floor") * x("Sign"),
     "round": lambda x, decimals: (x * 10.0**decimals)("Round") / 10.0**decimals,
+    "where": _where,
     "remainder": _remainder,
     "fmod": lambda x, y: x("Mod", y, fmod=1),
     "floor_divide": _floor_divide,

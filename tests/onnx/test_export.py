@@ -192,3 +192,8 @@ def test_a_failure_is_named_and_leaves_the_old_file(tmp_path, function, options,
 def test_an_op_of_the_users_is_exported_by_its_definition():
     ripple = md.autograd.Op("ripple", lambda xp, x, k: xp.sin(k * x), definition=lambda x, k: md.sin(k * x))
     assert check(lambda x: ripple(x, k=3), 4) == {"Mul", "Sin"}
+
+
+def test_a_causal_mask_and_a_warp():
+    check(lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True), 2, 3, 4)
+    check(lambda x: F.grid_sample(x, F.affine_grid(x[:, 0, :2, :3] / 2, x.shape)), 2, 3, 4)
