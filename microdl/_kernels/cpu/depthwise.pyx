@@ -15,7 +15,7 @@ import numpy as np
 
 
 cdef extern from "simd/depthwise.h" nogil:
-    enum: MOST_TAPS, MOST_STRIDE, TILE_PIXELS
+    enum: MOST_TAPS, MOST_STRIDE
 
     struct Strand:
         const char* source
@@ -56,7 +56,7 @@ cdef class Depthwise(Plan):
     cdef const Slides* slides
     cdef Axis[3] axes
     cdef Index pitch  # from tap to tap in the filters
-    cdef Index segment, row_segments, segments, block_segments, block_tiles
+    cdef Index segment, row_segments, segments, block_segments
 
     def __init__(self, correlation, int threads, bint for_weight):
         Plan.__init__(self, correlation, ITEM, threads, for_weight, True)
@@ -78,8 +78,6 @@ cdef class Depthwise(Plan):
         self.segments = self.batch * depth.positions * height.positions * self.row_segments
         self.block_segments = ceil_div(BLOCK_BYTES, self.segment * phases * self.groups * ITEM)
         self.blocks = ceil_div(self.segments, self.block_segments)
-        self.block_tiles = self.block_segments * phases * ceil_div(self.segment, TILE_PIXELS)
-        self.block_tiles *= ceil_div(self.groups, self.kernels.lanes)
         rows_ahead = depth.reach * height.positions + height.reach
         self.lead = 1 + ceil_div(min(rows_ahead * self.row_segments, self.segments), self.block_segments)
 
@@ -103,7 +101,7 @@ cdef class Depthwise(Plan):
         cdef Index segment, row, layer, image, i, j, first = work.block * self.block_segments
         cdef Ahead[2] ahead
         cdef Strand strand
-        self.look_ahead(work, ahead, self.block_tiles)
+        self.look_ahead(work, ahead)
         strand.ahead, strand.lines, strand.bias = ahead, <Offsets*>work.scratch, <float*>work.bias
         strand.channels = self.groups
         for segment in range(first, min(first + self.block_segments, self.segments)):

@@ -12,7 +12,7 @@ cimport cython
 from libc.string cimport memcpy, memset
 
 from microdl._kernels.cpu.plan cimport (
-    PACK, UNPACK, UNPACK_AND_ADD, Loop, Packing, Panel, Plan, Work, set_loops, spread, tabulate, tiles_in
+    PACK, UNPACK, UNPACK_AND_ADD, Loop, Packing, Panel, Plan, Work, set_loops, spread, tabulate
 )
 from microdl._kernels.cpu.product cimport Ahead, Index, Matrix, Offsets, Product
 from microdl._kernels.cpu.runtime cimport ceil_div, round_up
@@ -257,12 +257,12 @@ cdef class Direct(Plan):
 
     cdef bint multiply(self, const Work* work) noexcept nogil:
         """A product for each phase: (pixels, terms) x (terms, panel) or, for the weight, its transpose."""
-        cdef Index phase, rows = self.taps * self.inputs if self.for_weight else self.pixels * self.phases
+        cdef Index phase
         cdef Index[4] corner
         cdef Ahead[2] ahead
         cdef Piece piece
         cdef Product p
-        self.look_ahead(work, ahead, tiles_in(rows))
+        self.look_ahead(work, ahead)
         self.locate(work.block, corner)
         p.ahead, p.ahead_count, p.accumulate = ahead, 2, self.for_weight
         p.bias = work.filters + self.bias_at if work.bias else NULL
@@ -272,7 +272,7 @@ cdef class Direct(Plan):
             p.a, p.columns = (work.source if self.in_place else work.loaded) + piece.slab, piece.columns
             if self.for_weight:
                 p.b, p.c = work.target + piece.target, work.filters + piece.filters
-                if p.columns % self.kernels.lanes or is_crowded(piece.pixels[3].other) and rows > 32:
+                if p.columns % self.kernels.lanes or is_crowded(piece.pixels[3].other) and self.taps * self.inputs > 32:
                     self.copy_upstream(piece.pixels, <char*>p.b, p.columns, work.scratch)
                     p.b = work.scratch + self.upstream_at
             else:

@@ -34,7 +34,7 @@ cdef enum Move:
 
 cdef Index tabulate(const Loop* loops, Offsets* table) noexcept nogil
 cdef void set_loops(Product* product, Loop* pixels, Loop* terms, bint for_weight, char* rows, char* runs) noexcept nogil
-cdef Ahead stretch(const char* data, Index size, Index index, Index count, Index tiles) noexcept nogil
+cdef Ahead stretch(const char* data, Index size, Index index, Index count) noexcept nogil
 
 
 cdef class Plan:
@@ -49,7 +49,7 @@ cdef class Plan:
 
     cdef char* keep(self, values, dtype) except NULL
     cdef Panel panel(self, Index index) noexcept nogil
-    cdef void look_ahead(self, const Work* work, Ahead* ahead, Index tiles) noexcept nogil
+    cdef void look_ahead(self, const Work* work, Ahead* ahead) noexcept nogil
     cdef void move_filters(self, const Work* work, Index first, Index count, Packing packed, Move move) noexcept nogil
 
     cdef void load(self, const Work* work, Index part) noexcept nogil
@@ -62,8 +62,3 @@ cdef class Plan:
 cdef inline Index spread(Index size) noexcept nogil:
     """A pitch for rows of `size` bytes that keeps them from crowding into a few sets of the cache."""
     return size + 64 if size % 256 == 0 else size
-
-
-cdef inline Index tiles_in(Index rows) noexcept nogil:
-    """About how many tiles of the micro-kernel cover this many rows."""
-    return (rows + 5) // 6

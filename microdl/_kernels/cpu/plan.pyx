@@ -13,8 +13,6 @@ import numpy as np
 
 cnp.import_array()
 
-cdef Index FASTEST_PACE = 2048  # bytes for each tile: a faster prefetch would only hold the arithmetic up
-
 
 cdef class Plan:
     """An algorithm fitted to one correlation. It holds no data, so calls and threads can share it.
@@ -67,17 +65,17 @@ cdef class Plan:
         cdef Index per_span = ceil_div(self.span, self.width), first = index % per_span * self.width
         return Panel(index, index // per_span * self.span + first, min(self.width, self.span - first))
 
-    cdef void look_ahead(self, const Work* work, Ahead* ahead, Index tiles) noexcept nogil:
-        """Picks two stretches of memory that later steps will need, to be fetched during `tiles` tiles.
+    cdef void look_ahead(self, const Work* work, Ahead* ahead) noexcept nogil:
+        """Picks two stretches of memory that later steps will need, for the micro-kernel to prefetch.
 
         Blocks sweep through the source and target about evenly, so this panel takes its share of a later block's.
         """
         cdef Index index = (work.block + self.lead) * self.panels + work.panel.index, count = self.blocks * self.panels
         cdef Index weight_bytes = self.groups * self.outputs * self.inputs * self.taps * self.item
-        ahead[0] = stretch(work.source, self.batch * self.source_steps[0], index, count, tiles)
-        ahead[1] = stretch(work.target, self.batch * self.target_steps[0], index, count, tiles)
+        ahead[0] = stretch(work.source, self.batch * self.source_steps[0], index, count)
+        ahead[1] = stretch(work.target, self.batch * self.target_steps[0], index, count)
         if self.blocks == 1 and not self.is_backward:  # the weight is then the larger, and is read panel by panel
-            ahead[0] = stretch(work.weight, weight_bytes, work.panel.index + 1, self.panels, tiles)
+            ahead[0] = stretch(work.weight, weight_bytes, work.panel.index + 1, self.panels)
 
     cdef void move_filters(self, const Work* work, Index first, Index count, Packing packed, Move move) noexcept nogil:
         """Copies a panel's filters for the input channels [first, first + count) to or from their packed form."""
@@ -144,7 +142,7 @@ cdef void set_runs(Product* product, Loop* loops, Offsets* table) noexcept nogil
     product.runs, product.run_count = table, tabulate(loops, table)
 
 
-cdef Ahead stretch(const char* data, Index size, Index index, Index count, Index tiles) noexcept nogil:
-    """Share `index` of `count` in `size` bytes, to be fetched during `tiles` tiles."""
+cdef Ahead stretch(const char* data, Index size, Index index, Index count) noexcept nogil:
+    """Share `index` of `count` in `size` bytes."""
     cdef Index share = size // count if index < count else 0
-    return Ahead(data + index * share, data + (index + 1) * share, min(share // tiles, FASTEST_PACE))
+    return Ahead(data + index * share, data + (index + 1) * share)

@@ -7,7 +7,6 @@ cdef extern from "simd/product.h" nogil:
     struct Ahead:
         const char* next
         const char* end
-        Index pace
 
     struct Product:
         const char* a

@@ -8,7 +8,7 @@ cimport cython
 from libc.string cimport memset
 
 from microdl._kernels.cpu.plan cimport (
-    PACK, UNPACK, UNPACK_AND_ADD, Loop, Packing, Plan, Work, set_loops, spread, stretch, tiles_in
+    PACK, UNPACK, UNPACK_AND_ADD, Loop, Packing, Plan, Work, set_loops, spread, stretch
 )
 from microdl._kernels.cpu.product cimport Ahead, Index, Offsets, Product
 from microdl._kernels.cpu.runtime cimport ceil_div, round_up
@@ -252,14 +252,14 @@ cdef class Winograd(Plan):
     cdef void products(self, const Work* work, bint accumulate) noexcept nogil:
         """At each point, target = source x filters or, for the weight's gradient, filters = source' x target."""
         cdef Index tiles = min(self.block_tiles, self.tiles - work.block * self.block_tiles)
-        cdef Index point, i, count, steps = tiles_in(self.parts * self.inputs if self.for_weight else tiles)
+        cdef Index point, i, count
         cdef Index[3] index = [0, 0, 0], parts = [0, 0, 0]
         cdef char* target = work.scratch
         cdef char* filters = work.filters
         cdef bint changed
         cdef Ahead[3] ahead
         cdef Product p
-        self.look_ahead(work, ahead, self.points * steps)
+        self.look_ahead(work, ahead)
         p.ahead, p.ahead_count, p.accumulate, p.bias = ahead, 2, accumulate, <char*>NULL
         p.a = work.loaded + work.panel.first // self.outputs * self.inputs * ITEM
         p.columns = round_up(work.panel.count, self.kernels.lanes)
@@ -271,8 +271,8 @@ cdef class Winograd(Plan):
             if changed:
                 self.cover(&p, parts, tiles, work.scratch)
             p.b, p.c = target if self.for_weight else filters, filters if self.for_weight else target
-            if self.for_weight and self.loaded_bytes > 4 * BLOCK_BYTES:  # the source has left the cache
-                ahead[2], p.ahead_count = stretch(work.loaded, self.loaded_bytes, point + 1, self.points, steps), 3
+            if self.loaded_bytes > 4 * BLOCK_BYTES:  # the source's points have left the cache
+                ahead[2], p.ahead_count = stretch(work.loaded, self.loaded_bytes, point + 1, self.points), 3
             self.kernels.multiply(&p)
             p.a, target, filters = p.a + self.source_plane, target + self.target_plane, filters + self.filter_plane
             for i in reversed(range(3)):

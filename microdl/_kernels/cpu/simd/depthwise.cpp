@@ -5,6 +5,15 @@
 namespace ISA {
 namespace {
 
+constexpr int TILE_PIXELS = 8, TILE_BYTES = TILE_PIXELS * VECTOR_BYTES;
+
+template <int Bytes>
+INLINE void fetch(Ahead& ahead) {
+    if (ahead.next >= ahead.end) return;
+    UNROLL for (int line = 0; line < Bytes; line += 64) __builtin_prefetch(ahead.next + line, 0, 2);
+    ahead.next += Bytes;
+}
+
 // Loads each column of the source once, and calls meet(value, pixel, tap) for every product that it is part of.
 template <int Stride, int Taps, class Meet>
 INLINE void each_product(const char* source, Index step, unsigned existing, Meet meet) {
@@ -29,8 +38,8 @@ INLINE void convolve(const Strand& s, const char* source, char* target, Index ch
     for (const Offsets* line = s.lines; line < s.lines + s.line_count; line++) {
         UNROLL for (int tap = 0; tap < Taps; tap++)
             taps[tap] = load((const float*)(s.filters + line->other + tap * s.tap_step) + channel);
-        each_product<Stride, Taps>(source + line->a, s.source_step, existing,
-                                   [&](Floats value, int pixel, int tap) LAMBDA { sums[pixel] += value * taps[tap]; });
+        const auto meet = [&](Floats value, int pixel, int tap) LAMBDA { sums[pixel] += value * taps[tap]; };
+        each_product<Stride, Taps>(source + line->a, s.source_step, existing, meet);
     }
     UNROLL for (int pixel = 0; pixel < TILE_PIXELS; pixel++)
         if (pixel < pixels) store(target + pixel * s.target_step, sums[pixel]);
@@ -46,9 +55,10 @@ INLINE void differentiate(
         upstream[pixel] = Full || pixel < pixels ? load((const float*)(target + pixel * s.target_step)) : Floats{};
     for (const Offsets* line = s.lines; line < s.lines + s.line_count; line++) {
         Floats sums[Taps] = {};
-        each_product<Stride, Taps>(source + line->a, s.source_step, existing, [&](Floats value, int pixel, int tap) LAMBDA {
+        const auto meet = [&](Floats value, int pixel, int tap) LAMBDA {
             if (Full || pixel < pixels) sums[tap] += value * upstream[pixel];  // as infinity times zero is not zero
-        });
+        };
+        each_product<Stride, Taps>(source + line->a, s.source_step, existing, meet);
         UNROLL for (int tap = 0; tap < Taps; tap++) {
             float* total = (float*)(s.filters + line->other + tap * s.tap_step) + channel;
             store(total, load(total) + (Full ? sums[tap] : lane_numbers() < done ? Floats{} : sums[tap]));
@@ -71,7 +81,7 @@ void slide(const Strand* shared) {
             const Index channel = min(next, s.channels - WIDTH);  // the last vector may overlap the one before
             const char* source = s.source + pixel * Stride * s.source_step + channel * sizeof(float);
             char* target = s.target + pixel * s.target_step + channel * sizeof(float);
-            fetch(ahead[0]), fetch(ahead[1]);
+            fetch<Stride * Stride * TILE_BYTES>(ahead[0]), fetch<TILE_BYTES>(ahead[1]);
             if (!ForFilters)
                 convolve<Stride, Taps>(s, source, target, channel, pixels, existing);
             else if (pixels == TILE_PIXELS && channel == next)

@@ -3,7 +3,6 @@
 #include "product.h"
 
 constexpr int MOST_TAPS = 7, MOST_STRIDE = 2;  // along the width
-constexpr int TILE_PIXELS = 8;
 
 // target[pixel, channel] = bias[channel] + the sum over lines and taps of
 //     source[line, pixel * stride + tap, channel] * filters[line, tap, channel]
@@ -16,7 +15,7 @@ struct Strand {
     Index line_count, pixels, channels;  // the channels fill a vector at least
     Index first, last;  // the source's columns in [first, last) exist, and the others are padding
     Index source_step, target_step, tap_step;
-    Ahead* ahead;  // two stretches
+    Ahead* ahead;  // a stretch of the source, and one of the target
 };
 
 using Slide = void (*)(const Strand*);

@@ -10,9 +10,27 @@ constexpr int PANEL_VECTORS = REGISTERS / 8, MOST_VECTORS = PANEL_VECTORS + 1;
 template <class T>
 INLINE T* at(const char* base, Index offset = 0) { return (T*)(base + offset); }
 
-INLINE void fetch_ahead(const Product& p) {
-    for (Ahead *ahead = p.ahead, *end = p.ahead + p.ahead_count; ahead < end; ahead++) fetch(*ahead);
-}
+// Prefetches the first unfinished stretch of a product, a little with each term of one tile. In bursts, the
+// prefetches would fill the queue of misses and hold the arithmetic up.
+struct Trickle {
+    Ahead* ahead = nullptr;
+    const char* next;
+    Index pace = 0;
+
+    INLINE explicit Trickle(const Product& p) : next(p.b) {
+        for (Ahead* each = p.ahead; each < p.ahead + p.ahead_count && !pace; each++)
+            if (each->next < each->end) {
+                ahead = each, next = each->next;
+                const Index terms = p.run_count * p.run_length;
+                pace = VECTOR_BYTES == 64 || terms <= 16 ? 64 : 32;
+                for (Index missing = 8 - terms; missing > 0; missing--) step();  // even the shortest sum writes a tile
+            }
+    }
+    INLINE void step() { __builtin_prefetch(next, 0, 2), next += pace; }
+    INLINE ~Trickle() {
+        if (ahead) ahead->next = next;
+    }
+};
 
 // Rows x Vectors sums stay in registers from the first term to the store.
 template <class T, bool Lanewise, int Rows, int Vectors>
@@ -22,14 +40,17 @@ INLINE void multiply_tile(const Product& p, const Offsets* rows) {
     const char* a[Rows];
     UNROLL for (int i = 0; i < Rows; i++) {
         a[i] = p.a + rows[i].a;
+        asm("" : "+r"(a[i]));  // or the compiler would add p.a again with every term
         UNROLL for (int j = 0; j < Vectors; j++) sums[i][j] = Vector<T>{};
     }
     const Index a_step = p.a_step, b_step = p.b_step;
     const Offsets* run = p.runs;
+    Trickle trickle(p);
     do {
         Index offset = run->a, left = p.run_length;
         const char* b = p.b + run->other;
         do {
+            trickle.step();
             Vector<T> right[Vectors];
             UNROLL for (int j = 0; j < Vectors; j++) right[j] = load(at<T>(b) + j * L);
             UNROLL for (int i = 0; i < Rows; i++) {
@@ -69,10 +90,8 @@ INLINE void multiply_tile(const Product& p, const Offsets* rows) {
 // Covers the rows with the tallest tiles that fit, but ends on two of middling height rather than on a sliver.
 template <class T, bool Lanewise, int Rows, int Vectors>
 void multiply_rows(const Product& p, const Offsets* rows, Index count) {
-    for (; count >= Rows && (Rows <= 4 || count == Rows || count > Rows + 2); rows += Rows, count -= Rows) {
-        fetch_ahead(p);
+    for (; count >= Rows && (Rows <= 4 || count == Rows || count > Rows + 2); rows += Rows, count -= Rows)
         multiply_tile<T, Lanewise, Rows, Vectors>(p, rows);
-    }
     if constexpr (Rows > 1)
         if (count) multiply_rows<T, Lanewise, (Rows > 4 ? Rows - 2 : Rows - 1), Vectors>(p, rows, count);
 }
@@ -90,6 +109,8 @@ template <class T, int Rows, int Columns>
 INLINE void dot_tile(const Product& p, const Offsets* rows, Index column) {
     constexpr int L = LANES<T>;
     Vector<T> sums[Rows][Columns] = {};
+    Trickle trickle(p);
+    for (Index term = 0; term < p.run_length; term += L) trickle.step();  // later runs meet the same pixels again
     for (const Offsets* run = p.runs; run < p.runs + p.run_count; run++) {
         const auto add_terms = [&](Index term, auto read) __attribute__((always_inline)) {
             Vector<T> right[Columns];
@@ -115,7 +136,7 @@ template <class T, int Columns = 3>
 void dot_columns(const Product& p, Index column) {
     for (; column + Columns <= p.columns; column += Columns) {
         Index row = 0;
-        for (; row + 4 <= p.row_count; row += 4) fetch_ahead(p), dot_tile<T, 4, Columns>(p, p.rows + row, column);
+        for (; row + 4 <= p.row_count; row += 4) dot_tile<T, 4, Columns>(p, p.rows + row, column);
         for (; row < p.row_count; row++) dot_tile<T, 1, Columns>(p, p.rows + row, column);
     }
     if constexpr (Columns > 1) dot_columns<T, Columns - 1>(p, column);

@@ -7,17 +7,10 @@ struct Offsets {
     Index a, other;
 };
 
-// Memory that will be needed soon. A product fetches `pace` more bytes of it with each tile of rows.
+// Memory that will be needed soon. A micro-kernel prefetches it bit by bit, between its own arithmetic.
 struct Ahead {
     const char *next, *end;
-    Index pace;
 };
-
-static inline __attribute__((always_inline)) void fetch(Ahead& ahead) {
-    const char *line = ahead.next, *stop = line + ahead.pace < ahead.end ? line + ahead.pace : ahead.end;
-    for (; line < stop; line += 64) __builtin_prefetch(line, 0, 2);
-    ahead.next = line;
-}
 
 // c = a b + bias, or c += a b, for one narrow panel of columns.
 //
