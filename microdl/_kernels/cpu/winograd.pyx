@@ -21,6 +21,7 @@ import numpy as np
 cdef Index ITEM = 4  # bytes in a float32
 cdef Index BLOCK_BYTES = 256 << 10  # a block's points stay in the second-level cache
 cdef Index LEAST_TILES = 24  # in a block, to pay for reading the filters
+cdef Index MOST_TILES = 256
 cdef Index FILTER_CHANNELS = 16  # transformed at a time
 
 
@@ -99,7 +100,8 @@ cdef class Winograd(Plan):
         cdef Index wanted = max(LEAST_TILES, BLOCK_BYTES // (self.points * (self.tile_step + self.row_bytes)) // 6 * 6)
         if self.panels * self.filter_bytes > (1 if self.for_weight else 16) * BLOCK_BYTES:
             wanted = max(wanted, 2 * LEAST_TILES)  # each block goes through all the filters, and these are far away
-        if self.tiles <= 2 * wanted and self.panels >= 2 * self.threads:
+        cdef Index fewer_than_filters = min(self.outputs, MOST_TILES)  # so the source is the cheaper one to share
+        if self.tiles <= max(2 * wanted, fewer_than_filters) and self.panels >= 2 * self.threads:
             self.blocks = 1
         else:
             self.blocks = round_up(ceil_div(self.tiles, wanted), self.threads)
