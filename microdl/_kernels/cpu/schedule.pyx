@@ -15,7 +15,7 @@ from microdl._kernels.cpu.runtime cimport Job, ceil_div
 cnp.import_array()
 
 cdef Index TASKS_EACH = 12  # several tasks to a thread let a quick thread make up for a slow one
-cdef Index ROUND = 256  # the most blocks summed in a row, which bounds a weight gradient's rounding error
+cdef Index ROUND = 256  # blocks summed in a row, on average: it bounds a weight gradient's rounding error
 cdef Index SUM_STRETCH = 1 << 15  # bytes
 cdef Index SUMS_BYTES = 1 << 26  # the most memory spent on giving threads weight gradients of their own
 
@@ -81,6 +81,12 @@ cdef class Pass(Job):
         work.panel = self.plan.panel(panel)
         work.filters = self.operands.filters + (share * self.plan.panels + panel) * self.plan.filter_bytes
 
+    cdef inline Index cut(self, Index size, Index piece, Index pieces) noexcept nogil:
+        """Where a piece of `size` things starts. If a thread gets several, they shrink, so all threads end together."""
+        if pieces < 2 * self.plan.threads:
+            return size * piece // pieces
+        return piece + (size - pieces) * piece * (2 * pieces - piece) // (pieces * pieces)
+
     cdef inline void check(self, bint trusted) noexcept nogil:
         if not trusted:
             self.spoilt = True
@@ -102,8 +108,8 @@ cdef class ByPanels(Pass):
         self.plan.load(work, part)
 
     cdef void finish(self, Work* work, Index index) noexcept nogil:
-        cdef Index panel
-        for panel in range(self.plan.panels * index // self.tasks, self.plan.panels * (index + 1) // self.tasks):
+        cdef Index panel, panels = self.plan.panels
+        for panel in range(self.cut(panels, index, self.tasks), self.cut(panels, index + 1, self.tasks)):
             work.panel = self.plan.panel(panel)
             if self.plan.for_weight:
                 self.plan.accumulate(work, True)
@@ -120,8 +126,8 @@ cdef class Sweep(Pass):
 
     cdef void sweep(self, Work* work, Index index) noexcept nogil:
         cdef Index block, panel, panels = self.plan.panels, share = index // self.splits, split = index % self.splits
-        cdef Index start = self.first_block + self.block_count * share // self.shares
-        for block in range(start, self.first_block + self.block_count * (share + 1) // self.shares):
+        cdef Index start = self.first_block + self.cut(self.block_count, share, self.shares)
+        for block in range(start, self.first_block + self.cut(self.block_count, share + 1, self.shares)):
             self.load_block(work, block)
             for panel in range(panels * split // self.splits, panels * (split + 1) // self.splits):
                 if self.plan.for_weight:
