@@ -14,6 +14,10 @@ import numpy as np
 cnp.import_array()
 
 
+cdef extern from * nogil:
+    void prefetch "__builtin_prefetch"(const void* address)
+
+
 cdef class Plan:
     """An algorithm fitted to one correlation. It holds no data, so calls and threads can share it.
 
@@ -83,7 +87,7 @@ cdef class Plan:
         cdef Index filter_step = self.taps * self.item
         cdef Index channel_step = filter_step * (self.outputs if self.is_backward else 1)
         cdef Index column_step = filter_step * (1 if self.is_backward else self.inputs)
-        cdef Index group, output, columns, channel, column = 0
+        cdef Index group, output, columns, channel, line, column = 0
         # Each copy is of (taps, columns) or, with a single tap, of (channels, columns).
         cdef Index rows = self.taps if self.taps > 1 else count
         cdef Matrix plain = Matrix(NULL, self.item if self.taps > 1 else channel_step, column_step)
@@ -95,6 +99,9 @@ cdef class Plan:
                 plain.data = work.weight + group * self.inputs * self.outputs * filter_step
                 plain.data += (first + channel) * channel_step + output * column_step
                 arranged.data = packed.data + channel * packed.channel + column * packed.column
+                if self.is_backward and self.taps > 1:  # a stride that the processor does not foresee
+                    for line in range(0, columns * column_step, 64):
+                        prefetch(plain.data + 4 * channel_step + line)
                 if move == PACK:
                     self.kernels.copy(&plain, &arranged, rows, columns, False)
                 else:
