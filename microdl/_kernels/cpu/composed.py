@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from microdl._kernels.cpu import channels, pointwise, walk
+from microdl._kernels.cpu import channels, pointwise
 from microdl._kernels.cpu.pool import empty
+from microdl._kernels.cpu.walk import assign
 
 _POWERS = {2: "square", 3: "cube", -1: "reciprocal", 0.5: "sqrt", -0.5: "rsqrt"}
 
@@ -30,10 +31,8 @@ def embed(x: np.ndarray, shape: tuple[int, ...], bounds: tuple[Any, ...]) -> Any
     if x.dtype != np.float32 or x.ndim != len(shape) or x.ndim < 3:
         return NotImplemented
     result = empty(shape, x.dtype, abs(x.strides[1]) < abs(x.strides[-1]))
-    inside = result[tuple(slice(*bound) for bound in bounds)]
-    for target, source in (result, np.zeros((), x.dtype)), (inside, x):
-        if walk.KERNELS["copy"](target, source, out=target) is NotImplemented:
-            target[...] = source
+    assign(result, np.zeros((), x.dtype))
+    assign(result[tuple(slice(*bound) for bound in bounds)], x)
     return result
 
 

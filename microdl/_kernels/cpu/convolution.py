@@ -82,7 +82,7 @@ def _correlate(
     for direct in (force_direct, True):
         recipe = _find_recipe(geometry, dtype.itemsize, pass_name, direct)
         if not recipe.covers_target:
-            np.moveaxis(target, 1, -1)[...] = 0 if bias is None else bias
+            walk.assign(np.moveaxis(target, 1, -1), np.zeros((), dtype) if bias is None else bias)
         if all(schedule.correlate(plan, source, weight, bias, target) for plan in recipe.plans):
             break
     return target
@@ -95,9 +95,8 @@ def _dense(array: np.ndarray, shape: tuple[int, ...], dtype: np.dtype[Any], chan
     flags = (array.transpose(0, *range(2, len(shape)), 1) if channels_last else array).flags
     if flags.c_contiguous and flags.aligned:
         return array
-    copy = walk.KERNELS["clone"](array, "pixels" if channels_last else "rows")
-    if copy is NotImplemented:
-        np.copyto(copy := empty(shape, dtype, channels_last), array)
+    copy = empty(shape, dtype, channels_last)
+    walk.assign(copy, array)
     return copy
 
 

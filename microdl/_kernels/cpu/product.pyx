@@ -111,7 +111,8 @@ cdef class Matmul(Job):
         cdef Index depth = DOT_DEPTH if dot else DEPTH if pack_b or b.row_step <= B_PITCH else STREAMS
         for row in range(rows):
             row_offsets[row] = Offsets(row * (A_PITCH if pack_a else a.row_step), row * c.row_step)
-        p.rows, p.row_count, p.runs, p.run_count, p.ahead_count = row_offsets, rows, &whole, 1, 0
+        p.rows, p.row_count, p.runs, p.run_count = row_offsets, rows, &whole, 1
+        p.ahead, p.ahead_count = <Ahead*>NULL, 0
 
         while term < self.depth:
             p.run_length = min(self.depth - term, depth)

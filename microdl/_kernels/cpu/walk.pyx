@@ -233,6 +233,14 @@ cdef dict by_name(tuple kernels):
     return {kernel.__name__: kernel for kernel in kernels}
 
 
+def assign(target, source):
+    """`target[...] = source`, on all threads where the walk takes them. The shapes must broadcast."""
+    if is_writable(target) and is_floats(source):
+        copy_into(target, source)
+    else:
+        target[...] = source
+
+
 def clone(x, str order):
     """A copy in the order "rows", "pixels" or "kept"."""
     if not is_floats(x) or (order == "kept" and not orders_of(x)):
@@ -270,11 +278,7 @@ def cat(int axis, tuple lengths, *parts):
     shape = shape_of(parts[0])
     result = empty_floats((*shape[:axis], sum(lengths), *shape[axis + 1:]), orders)
     for part, length in zip(parts, lengths):
-        target = result[(slice(None),) * axis + (slice(start, start + length),)]
-        if is_writable(target):
-            copy_into(target, part)
-        else:
-            target[...] = part
+        assign(result[(slice(None),) * axis + (slice(start, start + length),)], part)
         start += length
     return result
 

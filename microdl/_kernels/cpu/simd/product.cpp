@@ -10,31 +10,35 @@ constexpr int PANEL_VECTORS = REGISTERS / 8, MOST_VECTORS = PANEL_VECTORS + 1;
 template <class T>
 INLINE T* at(const char* base, Index offset = 0) { return (T*)(base + offset); }
 
-// Prefetches the first unfinished stretch of a product, a little with each term of one tile. In bursts, the
-// prefetches would fill the queue of misses and hold the arithmetic up.
+// Prefetches a product's stretches one after another, a little with each term. In bursts, the prefetches would fill
+// the queue of misses and hold the arithmetic up.
 struct Trickle {
-    Ahead* ahead = nullptr;
-    const char* next;
+    Ahead *ahead, *const stop;
+    const Index terms;
+    const char* next;  // with nothing left to fetch, it rests on something that is in the cache
     Index pace = 0;
 
-    INLINE explicit Trickle(const Product& p) : next(p.b) {
-        for (Ahead* each = p.ahead; each < p.ahead + p.ahead_count && !pace; each++)
-            if (each->next < each->end) {
-                ahead = each, next = each->next;
-                const Index terms = p.run_count * p.run_length;
-                pace = VECTOR_BYTES == 64 || terms <= 16 ? 64 : 32;
-                for (Index missing = 8 - terms; missing > 0; missing--) step();  // even the shortest sum writes a tile
-            }
+    INLINE explicit Trickle(const Product& p)
+        : ahead(p.ahead), stop(p.ahead + p.ahead_count), terms(p.run_count * p.run_length), next(p.b) { resume(p); }
+    INLINE ~Trickle() {
+        if (pace) ahead->next = next;
+    }
+    INLINE void resume(const Product& p) {
+        while (ahead < stop && ahead->next >= ahead->end) ahead++;
+        next = ahead < stop ? ahead->next : p.b;
+        pace = ahead == stop ? 0 : VECTOR_BYTES == 64 || terms <= 16 ? 64 : 32;
+    }
+    INLINE void start_tile(const Product& p) {
+        if (!pace) return;
+        if (next >= ahead->end) ahead->next = next, resume(p);
+        for (Index missing = 8 - terms; missing > 0; missing--) step();  // even the shortest sum writes a tile
     }
     INLINE void step() { __builtin_prefetch(next, 0, 2), next += pace; }
-    INLINE ~Trickle() {
-        if (ahead) ahead->next = next;
-    }
 };
 
 // Rows x Vectors sums stay in registers from the first term to the store.
 template <class T, bool Lanewise, int Rows, int Vectors>
-INLINE void multiply_tile(const Product& p, const Offsets* rows) {
+INLINE void multiply_tile(const Product& p, const Offsets* rows, Trickle& trickle) {
     constexpr int L = LANES<T>;
     Vector<T> sums[Rows][Vectors];
     const char* a[Rows];
@@ -45,7 +49,7 @@ INLINE void multiply_tile(const Product& p, const Offsets* rows) {
     }
     const Index a_step = p.a_step, b_step = p.b_step;
     const Offsets* run = p.runs;
-    Trickle trickle(p);
+    trickle.start_tile(p);
     do {
         Index offset = run->a, left = p.run_length;
         const char* b = p.b + run->other;
@@ -90,8 +94,9 @@ INLINE void multiply_tile(const Product& p, const Offsets* rows) {
 // Covers the rows with the tallest tiles that fit, but ends on two of middling height rather than on a sliver.
 template <class T, bool Lanewise, int Rows, int Vectors>
 void multiply_rows(const Product& p, const Offsets* rows, Index count) {
-    for (; count >= Rows && (Rows <= 4 || count == Rows || count > Rows + 2); rows += Rows, count -= Rows)
-        multiply_tile<T, Lanewise, Rows, Vectors>(p, rows);
+    const auto fits = [&] { return count >= Rows && (Rows <= 4 || count == Rows || count > Rows + 2); };
+    for (Trickle trickle(p); fits(); rows += Rows, count -= Rows)
+        multiply_tile<T, Lanewise, Rows, Vectors>(p, rows, trickle);
     if constexpr (Rows > 1)
         if (count) multiply_rows<T, Lanewise, (Rows > 4 ? Rows - 2 : Rows - 1), Vectors>(p, rows, count);
 }
@@ -106,10 +111,10 @@ void multiply(const Product* p) {
 
 // Here the lanes run along the sum, and are added up at the end.
 template <class T, int Rows, int Columns>
-INLINE void dot_tile(const Product& p, const Offsets* rows, Index column) {
+INLINE void dot_tile(const Product& p, const Offsets* rows, Index column, Trickle& trickle) {
     constexpr int L = LANES<T>;
     Vector<T> sums[Rows][Columns] = {};
-    Trickle trickle(p);
+    trickle.start_tile(p);
     for (Index term = 0; term < p.run_length; term += L) trickle.step();  // later runs meet the same pixels again
     for (const Offsets* run = p.runs; run < p.runs + p.run_count; run++) {
         const auto add_terms = [&](Index term, auto read) __attribute__((always_inline)) {
@@ -135,9 +140,10 @@ INLINE void dot_tile(const Product& p, const Offsets* rows, Index column) {
 template <class T, int Columns = 3>
 void dot_columns(const Product& p, Index column) {
     for (; column + Columns <= p.columns; column += Columns) {
+        Trickle trickle(p);
         Index row = 0;
-        for (; row + 4 <= p.row_count; row += 4) dot_tile<T, 4, Columns>(p, p.rows + row, column);
-        for (; row < p.row_count; row++) dot_tile<T, 1, Columns>(p, p.rows + row, column);
+        for (; row + 4 <= p.row_count; row += 4) dot_tile<T, 4, Columns>(p, p.rows + row, column, trickle);
+        for (; row < p.row_count; row++) dot_tile<T, 1, Columns>(p, p.rows + row, column, trickle);
     }
     if constexpr (Columns > 1) dot_columns<T, Columns - 1>(p, column);
 }
