@@ -64,11 +64,29 @@ class Runner:
 
     def ask(self, request, case=None):
         """Requests are "start" (gives the results of a case), "turn" (best seconds) and "memory" (peak bytes)."""
+        self.send(request, case)
+        return self.receive()
+
+    def send(self, request, case=None):
         os.kill(self.process.pid, signal.SIGCONT)
         self.connection.send((request, case))
+
+    def receive(self):
         reply = self.connection.recv()
         os.kill(self.process.pid, signal.SIGSTOP)
         return reply
+
+
+class Together(NamedTuple):
+    """Runners that take their turns at the same time."""
+
+    runners: list[Runner]
+
+    def ask(self, request):
+        """The seconds for each step that they get done between them."""
+        for runner in self.runners:
+            runner.send(request)
+        return 1 / sum(1 / runner.receive() for runner in self.runners)
 
 
 def serve(connection, framework, tuned):

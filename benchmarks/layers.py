@@ -114,6 +114,7 @@ LARGE = {
     "3x3, 64 channels, batch 64": COMMON["3x3, 64 channels"],
     "3x3, 256 channels, batch 64": COMMON["3x3, 256 channels"],
     "3x3, 64 channels, one 224x224 image": Layer((1, 64, 224, 224), 64),
+    "3x3, 256 channels, one 56x56 image": Layer((1, 256, 56, 56), 256),
     "3x3, 512 channels, one 28x28 image": Layer((1, 512, 28, 28), 512),
 }
 
@@ -133,18 +134,23 @@ def speed_table(cases, rounds, peak):
 
 
 def scaling_table(rounds):
-    """Two threads against one, and ten times the batch against the batch."""
+    """Two threads against one, and ten times the batch against the batch.
+
+    Two one-thread processes that share nothing show how much the machine's second core has to give.
+    """
     rows = []
-    one, two, tenfold = (harness.Runner("microdl", environment={"OMP_NUM_THREADS": count}) for count in "122")
-    with one, two, tenfold:
+    one, other, two, tenfold = (harness.Runner("microdl", environment={"OMP_NUM_THREADS": count}) for count in "1122")
+    with one, other, two, tenfold:
         for name, case in LARGE.items():
-            one.ask("start", case)
-            two.ask("start", case)
+            for runner in (one, other, two):
+                runner.ask("start", case)
             tenfold.ask("start", case._replace(input=(10 * case.input[0], *case.input[1:])))
-            serial, parallel, larger = harness.best_times([one, two, tenfold], rounds)
-            rows.append([name, f"{serial / parallel:.2f}x", f"{larger / parallel:.1f}x"])
+            # Both cores are seldom undisturbed at once, so these three get more turns.
+            serial, parallel, apart = harness.best_times([one, two, harness.Together([one, other])], 6 * rounds)
+            small, large = harness.best_times([two, tenfold], rounds)
+            rows.append([name, f"{serial / parallel:.2f}x", f"{serial / apart:.2f}x", f"{large / small:.1f}x"])
             print(*rows[-1], sep="\t", flush=True)
-    return harness.table(["Layer", "Speed on two threads", "Time for ten times the batch"], rows)
+    return harness.table(["Layer", "Speed on two threads", "Of two processes", "Time for ten times the batch"], rows)
 
 
 def main():

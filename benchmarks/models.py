@@ -120,6 +120,7 @@ STEPS = {
     "Strided ResNet": Training(networks.strided_resnet, (32, 3, 32, 32)),
     "U-Net, group norm": Training(networks.group_norm_unet, (4, 3, 64, 64), "AdamW"),
     "Squeeze-excite, GELU": Training(networks.squeeze_excite_net, IMAGES, "AdamW"),
+    "ConvNeXt": Training(networks.convnext, (32, 3, 32, 32), "AdamW"),
 }
 
 

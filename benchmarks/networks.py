@@ -171,3 +171,23 @@ def squeeze_excite_net(torch):
     for width in (64, 128):
         layers += [nn.AvgPool2d(2), Block(width // 2, width), Block(width, width)]
     return classifier(torch, layers, 128)
+
+
+def convnext(torch):
+    """Nearly all matrix products, which leave no multiplications to save."""
+    nn, F = torch.nn, torch.nn.functional
+
+    class Block(nn.Module):
+        def __init__(self, width):
+            super().__init__()
+            self.mix, self.norm = nn.Conv2d(width, width, 7, padding=3, groups=width), nn.LayerNorm(width)
+            self.widen, self.narrow = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+        def forward(self, x):
+            pixels = self.norm(self.mix(x).permute(0, 2, 3, 1))
+            return x + self.narrow(F.gelu(self.widen(pixels))).permute(0, 3, 1, 2)
+
+    layers = []
+    for inputs, width in ((3, 48), (48, 96), (96, 192)):
+        layers += [nn.Conv2d(inputs, width, 2, 2), Block(width), Block(width)]
+    return classifier(torch, layers, 192)

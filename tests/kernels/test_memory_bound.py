@@ -141,6 +141,11 @@ def test_arithmetic_is_right_to_the_ends_of_float32(name, isa):
     np.testing.assert_allclose(getattr(microdl, name)(microdl.tensor(x)).numpy(), exact, rtol=3e-7, atol=2e-45)
 
 
+@pytest.mark.parametrize("size", [1e-20, 1e19])
+def test_a_norm_survives_squares_at_the_ends_of_float32(size):
+    assert microdl.full((4, 100), size).norm().item() == pytest.approx(20 * size, rel=1e-4, abs=0)
+
+
 def scrambled(rng, shape):
     """Random values with their axes in any order, stepped and reversed at random."""
     order, steps = rng.permutation(len(shape)), rng.choice([1, 1, 1, 1, 2, -1], len(shape))

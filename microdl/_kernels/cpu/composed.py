@@ -23,7 +23,9 @@ def pow(x: Any, exponent: Any, *, out: np.ndarray | None = None) -> Any:
 def norm(x: np.ndarray, axes: tuple[int, ...], keepdim: bool, order: float) -> Any:
     """The Euclidean norm, without storing the squares."""
     squares = channels.KERNELS["sum"](x, axes, keepdim, x) if order == 2 else NotImplemented
-    return squares if squares is NotImplemented else np.sqrt(squares, out=squares)
+    if squares is NotImplemented or not 1e-30 < squares.max() < np.inf:  # past float32, or flushed to zero
+        return NotImplemented
+    return np.sqrt(squares, out=squares)
 
 
 def embed(x: np.ndarray, shape: tuple[int, ...], bounds: tuple[Any, ...]) -> Any:
