@@ -38,6 +38,7 @@ class Op:
 
     elementwise = False  # whether native kernels take `out=`
     computes = True  # False if it only moves values, so that 16-bit floats need no widening
+    put_back: Callable[..., tuple[Op, tuple[Any, ...]]] | None = None  # if it is a view that can be written: see ViewOp
 
     def __init__(
         self,

@@ -52,6 +52,8 @@ class _Walk:
             accumulate(retainer, gradient, owned=False)
         if self.targets is not None and id(node) in self.targets:
             self.found[id(node)], owned = gradient, False
+        if type(node) is OpNode and node.plan.op.put_back is not None and self._add_to_part(node, gradient):
+            return
         clamp, step, wanted = None, node.backward, None
         if node.gate is not None and (maker := self._fusable_edge(node)) is not None:
             clamp, node, step = node, maker, functools.partial(maker.backward_through, node)
@@ -72,6 +74,14 @@ class _Walk:
             if result is not None:
                 new = trusted and (handed_on or result._memory is not gradient._memory)
                 self._send(edge, result, owned=new and 0 not in result._array.strides)
+
+    def _add_to_part(self, view: OpNode, gradient: Tensor) -> bool:
+        """Add a slice's gradient straight into its parent's, if that is owned, to spare a pass over the whole."""
+        plan, (total, owned) = view.plan, self.pending.get(id(view.edges[0]), (gradient, False))
+        if not owned or state.observer is not None or gradient.shape != plan.shape or gradient.numel() == total.numel():
+            return False
+        plan.op(total, *view.saved()[1 : plan.arity]).add_(gradient)
+        return True
 
     def _fusable_edge(self, clamp: Node) -> OpNode | None:
         """The node before a clamp, if one kernel can do both and nothing else adds to or reads the gradient between.

@@ -1,11 +1,13 @@
 import gc
 import threading
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import microdl
+from microdl._engine import OPS
 
 
 def leaf(*values):
@@ -177,3 +179,14 @@ def test_debug_reports_in_backward_only():
     assert not reports
     y.backward(microdl.tensor([np.nan, -1e7]))
     assert reports == [(True, False)]
+
+
+@pytest.mark.parametrize("is_leaf", [True, False])
+def test_backward_through_many_pieces_builds_the_whole_gradient_once(is_leaf):
+    leaf = microdl.randn(2, 6, 3, 3, requires_grad=True)
+    x = leaf if is_leaf else microdl.nn.functional.avg_pool2d(leaf, 1)
+    loss = sum(weight * piece.sum() for weight, piece in enumerate(x.unbind(1))) + x[:, 1:3].sum()
+    with mock.patch.object(OPS["embed"], "run", wraps=OPS["embed"].run) as embed:
+        loss.backward()
+    assert embed.call_count == 1
+    assert leaf.grad.equal(microdl.tensor([0.0, 2, 3, 3, 4, 5]).view(6, 1, 1).expand_as(leaf))
