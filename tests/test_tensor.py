@@ -177,6 +177,22 @@ def test_new_dropout_seeds_make_no_new_plans():
     assert len({str(microdl.nn.functional.dropout(x)) for _ in range(9)}) > 1 and len(plans) == 1
 
 
+def test_prod_keeps_the_order_of_factors_that_would_overflow_apart():
+    assert microdl.tensor([16, 1 / 16] * 64).prod().item() == 1
+
+
+@pytest.mark.parametrize(("dtype", "offset"), [(microdl.float32, 0), (microdl.float32, 1e3), (microdl.float64, 1e8)])
+def test_cdist_of_many_rows_puts_each_at_zero_from_itself(dtype, offset):
+    x = microdl.randn(150, 64, dtype=dtype) + offset
+    found = microdl.cdist(x, x)
+    assert not found.diagonal().any() and found[0].allclose((x - x[0]).norm(dim=1))
+    assert microdl.cdist(x.float(), x).dtype is dtype
+
+
+def test_histc_of_values_on_the_edges():
+    assert (microdl.arange(11) / 10).histc(10).tolist() == [1] * 9 + [2]
+
+
 def test_cdist_of_many_rows_is_accurate_without_writing_out_the_differences():
     x = (microdl.randn(300, 64) + 100).requires_grad_()
     tracemalloc.start()

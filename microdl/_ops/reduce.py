@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from microdl import _dtype
-from microdl._engine import general, linear
+from microdl._engine import general, linear, result_type
 from microdl._errors import DTypeError, ShapeError
 from microdl._kernels.backend import Array
 from microdl._ops.conventions import public, same_shape
@@ -24,6 +24,7 @@ __all__ = [
 ]  # fmt: skip
 
 _MOST_DIFFERENCES = 2**20  # that `cdist` writes out
+_CANCELLATION = 1e-14  # the share of a float64 sum of products that may be rounding error
 
 
 def reduced(input: Shape, axes: Shape, keepdim: bool = True, *options: Any) -> Shape:
@@ -246,12 +247,15 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0) -> Tensor:
     """The p-norm distance from each row of x1 (..., n, d) to each row of x2 (..., m, d)."""
     if min(x1.ndim, x2.ndim) < 2 or x1.size(-1) != x2.size(-1):
         raise ShapeError(f"cdist needs shapes (..., n, d) and (..., m, d), got {tuple(x1.shape)} and {tuple(x2.shape)}")
-    if p != 2 or x1.size(-2) * x2.numel() <= _MOST_DIFFERENCES:
+    dtype = result_type(x1, x2)
+    if p != 2 or dtype is _dtype.float64 or x1.size(-2) * x2.numel() <= _MOST_DIFFERENCES:
         return norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
-    # |a|² + |b|² - 2 a·b takes no memory for the differences, but its terms cancel, so it needs float64.
-    left, right = (_widened("cdist", each).double() for each in (x1, x2))
-    squares = left.square().sum(-1, True) + right.square().sum(-1, True).mT - 2 * left @ right.mT
-    return squares.relu().sqrt().to(x1.dtype)
+    # |a|² + |b|² - 2 a·b takes no memory for the differences, but its terms cancel, so it needs a wider type.
+    left, right = (_widened("cdist", each.to(dtype)).double() for each in (x1, x2))
+    lengths = left.square().sum(-1, True) + right.square().sum(-1, True).mT
+    squares = lengths - 2 * left @ right.mT
+    is_zero = squares - _CANCELLATION * lengths <= 0  # so that equal rows are exactly 0 apart
+    return squares.masked_fill(is_zero, 0).sqrt().to(dtype)
 
 
 def euclidean_distance(input: Tensor, other: Tensor, dim: int) -> Tensor:
@@ -310,8 +314,8 @@ def prod(input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype:
     """The product along `dim`, or of everything."""
     shape = reduced(input.shape, axes_of("prod", dim, input.ndim), keepdim)
     factors = _summable(input.flatten() if dim is None or not input.ndim else input.movedim(dim, 0), dtype)
-    while half := len(factors) // 2:
-        factors = cat([factors[:half] * factors[half : 2 * half], factors[2 * half :]])
+    while paired := len(factors) // 2 * 2:  # neighbours: regrouping [10, 0.1] * 64 by halves would overflow
+        factors = cat([factors[:paired:2] * factors[1:paired:2], factors[paired:]])
     return (factors.clone() if len(factors) else sum(factors, 0) + 1).view(shape)
 
 

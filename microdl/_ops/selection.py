@@ -203,11 +203,14 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
 @public
 def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
     """How many elements lie in each of `bins` equal parts of [min, max]; if those are equal, of the elements' range."""
-    values, limits = values_of(input).astype(np.float64), (float(min), float(max))
+    values, limits = values_of(input if input.dtype is _dtype.float32 else input.double()), (float(min), float(max))
     if min == max and values.size:
-        limits = values.min(), values.max()
+        limits = float(values.min()), float(values.max())
     if bins < 1 or not np.isfinite(limits).all() or limits[0] > limits[1]:
         raise ShapeError(f"histc needs some bins and a finite range, got {bins} from {limits[0]} to {limits[1]}")
     margin = limits[0] == limits[1]
-    counts = np.histogram(values, bins, (limits[0] - margin, limits[1] + margin))[0]
+    low, high = np.array([limits[0] - margin, limits[1] + margin], np.float64 if margin else values.dtype)
+    inside = values[(values >= low) & (values <= high)]
+    places = (inside - low) * bins / (high - low)  # in the values' own type, which decides the bin of one on an edge
+    counts = np.bincount(places.astype(np.int64).clip(0, bins - 1), minlength=bins)
     return tensor(counts, dtype=input.dtype, device=input.device)

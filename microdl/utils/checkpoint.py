@@ -28,6 +28,8 @@ def checkpoint(
     That call draws the same random numbers if `preserve_rng_state`. Whatever `use_reentrant` says, every way of
     differentiating works. Side effects, such as a batch norm's update of its statistics, happen twice.
     """
+    if refused := sorted(kwargs.keys() & {"context_fn", "debug", "determinism_check", "early_stop"}):
+        raise NotImplementedError(f"checkpoint lacks PyTorch's {refused[0]}=, and will not pass it on to the function")
     call, random_state = functools.partial(function, *args, **kwargs), get_rng_state() if preserve_rng_state else None
     if not state.grad_enabled or state.levels or (state.observer is not None and state.observer.plain):
         return call()
@@ -84,6 +86,7 @@ def checkpoint_sequential(
     segments: int,
     input: Any,
     use_reentrant: bool | None = None,
+    *,
     preserve_rng_state: bool = True,
 ) -> Any:
     """Apply the layers in turn, cut into `segments` runs of which all but the last are a `checkpoint`."""

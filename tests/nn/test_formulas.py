@@ -44,6 +44,32 @@ def test_a_shift_by_one_pixel():
     assert F.grid_sample(image, grid).tolist() == [[[[2, 3, 4, 0], [6, 7, 8, 0]]]]
 
 
+@pytest.mark.parametrize("mode", ["bilinear", "nearest"])
+def test_a_sample_outside_the_image_is_zero_even_beside_a_nan(mode):
+    grid = microdl.tensor([[[[-3, -3], [1e30, 0], [0, 3]]]])
+    assert F.grid_sample(microdl.full((1, 1, 3, 3), np.nan), grid, mode).tolist() == [[[[0, 0, 0]]]]
+
+
+def test_a_float16_grid_finds_its_pixel_in_a_wide_image():
+    image, grid = (microdl.arange(6001) % 7).view(1, 1, 1, -1).half(), microdl.tensor([[[[0.375, 0]]]]).half()
+    found = F.grid_sample(image, grid, align_corners=True)
+    assert found.dtype is microdl.float16 and found.item() == 4125 % 7
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda x: F.grid_sample(x.long(), x),
+        lambda x: F.grid_sample(x, x.double()),
+        lambda x: F.affine_grid(microdl.ones(1, 2, 3).long(), x.shape),
+        lambda x: F.scaled_dot_product_attention(x, x, x, x.long()),
+    ],
+)
+def test_a_type_that_pytorch_refuses_is_refused(mistake):
+    with pytest.raises(RuntimeError, match="floating-point"):
+        mistake(microdl.zeros(1, 1, 2, 2))
+
+
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
@@ -74,3 +100,18 @@ def test_attention(options):
 @pytest.mark.parametrize(("p", "dim", "maxnorm"), [(2, 0, 3.4), (1, -1, 5.0)])
 def test_renorm(p, dim, maxnorm):
     assert_agree(lambda fw, x: x.renorm(p, dim, maxnorm), (2, 3, 4))
+
+
+def test_attention_in_float16_has_room_for_its_scores():
+    x = (300 * microdl.eye(2)).half()
+    found = F.scaled_dot_product_attention(x, x, x, microdl.zeros(2, 2))
+    assert found.dtype is microdl.float16 and found.equal(x)
+
+
+def test_the_beta_of_smooth_l1_can_be_learned():
+    error, beta = microdl.tensor([0.2, -3.0]).double(), microdl.tensor(0.5).double().requires_grad_()
+    assert microdl.autograd.gradcheck(lambda beta: F.smooth_l1_loss(error, 0 * error, beta=beta), (beta,))
+
+
+def test_local_response_norm_of_no_pixels():
+    assert F.local_response_norm(microdl.ones(2, 3, 0), 3).shape == (2, 3, 0)

@@ -65,3 +65,8 @@ def test_a_change_before_backward_is_refused(changed, message):
     values[changed].detach().add_(1)
     with pytest.raises(RuntimeError, match=message):
         y.sum().backward()
+
+
+def test_an_option_of_pytorch_does_not_reach_the_function():
+    with pytest.raises(NotImplementedError, match="context_fn"):
+        checkpoint(lambda x, **ignored: x, microdl.ones(2), context_fn=None)

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 
 from microdl import _dtype
-from microdl._errors import ShapeError
+from microdl._errors import DTypeError, ShapeError
 from microdl._ops import softmax as _softmax
 from microdl._ops.activation import elu, hardtanh, leaky_relu, relu, softplus
 from microdl._ops.compare import where
@@ -138,6 +138,11 @@ def scaled_dot_product_attention(
 
     A bool mask is True where a query may see a key, and `is_causal` hides later keys. One that sees none gets zeros.
     """
+    if attn_mask is not None and attn_mask.dtype is not _dtype.bool and not attn_mask.is_floating_point():
+        raise DTypeError(f"scaled_dot_product_attention needs a bool or floating-point mask, got {attn_mask.dtype}")
+    if query.dtype in _dtype.HALF_TYPES:  # whose scores would overflow
+        wide = query.float(), key.float(), value.float()
+        return scaled_dot_product_attention(*wide, attn_mask, dropout_p, is_causal, scale=scale).to(query.dtype)
     scores = query @ key.mT * (query.size(-1) ** -0.5 if scale is None else scale)
     if is_causal:
         scores = where(scores.new_ones(scores.shape[-2:], dtype=_dtype.bool).tril(), scores, -math.inf)

@@ -86,7 +86,8 @@ def l1_loss(
 
 
 def _huber(error: Tensor, delta: float) -> Tensor:
-    slope = hardtanh(error if error.is_floating_point() else error.float(), -delta, delta)
+    is_plain = error.is_floating_point() and not is_tensor(delta)  # so one pass can clamp it
+    slope = hardtanh(error, -delta, delta) if is_plain else error.clamp(-delta, delta)
     return slope * (error - 0.5 * slope)
 
 

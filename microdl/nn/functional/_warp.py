@@ -7,9 +7,10 @@ import math
 from collections.abc import Sequence
 
 from microdl._creation import arange, linspace, ones_like
-from microdl._errors import ShapeError
+from microdl._dtype import HALF_TYPES
+from microdl._errors import DTypeError, ShapeError
 from microdl._ops.activation import hardtanh
-from microdl._ops.join import meshgrid, stack
+from microdl._ops.join import constant_pad, meshgrid, stack
 from microdl._size import integers
 from microdl._tensor import Tensor
 from microdl.nn.functional._variants import check_rank
@@ -23,6 +24,8 @@ def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None =
     if rank not in (2, 3) or theta.shape != (shape[0], rank, rank + 1) or min(space) < 1:
         found = f"{tuple(theta.shape)} for {shape}"
         raise ShapeError(f"affine_grid needs theta (N, 2, 3) for (N, C, H, W), or (N, 3, 4) for 5-D, got {found}")
+    if not theta.is_floating_point():
+        raise DTypeError(f"affine_grid needs a floating-point theta, got {theta.dtype}")
     reaches = [1 if align_corners and length > 1 else 1 - 1 / length for length in space]
     steps = (linspace(-reach, reach, n, dtype=theta.dtype) for reach, n in zip(reaches, space, strict=True))
     axes = meshgrid(*steps, indexing="ij")
@@ -31,7 +34,7 @@ def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None =
 
 
 def _taps(place: Tensor, size: int, mode: str, padding_mode: str, align_corners: bool) -> list[tuple[Tensor, Tensor]]:
-    """The index and the weight of each pixel that a sample reads along one axis."""
+    """The index and the weight of each pixel that a sample reads along one axis, with a zero added at each end."""
     low, span = (0, size - 1) if align_corners else (-0.5, size)
     offset = (place + 1) * (span / 2)
     if padding_mode == "reflection" and span:
@@ -42,7 +45,7 @@ def _taps(place: Tensor, size: int, mode: str, padding_mode: str, align_corners:
     else:
         first = position.detach().floor()
         taps = [(first, first + 1 - position), (first + 1, position - first)]
-    return [(at.long().clamp(0, size - 1), weight.masked_fill((at < 0) | (at >= size), 0)) for at, weight in taps]
+    return [((at + 1).long().clamp(0, size + 1), weight) for at, weight in taps]
 
 
 def grid_sample(
@@ -63,9 +66,15 @@ def grid_sample(
             "grid_sample needs a mode of 'bilinear' or 'nearest' and a padding_mode of 'zeros', 'border' or "
             f"'reflection', got {mode!r} and {padding_mode!r}"
         )
+    if not input.is_floating_point() or grid.dtype is not input.dtype:
+        found = f"{input.dtype} and {grid.dtype}"
+        raise DTypeError(f"grid_sample needs an input and a grid of one floating-point type, got {found}")
+    if input.dtype in HALF_TYPES:  # too coarse to number the pixels
+        return grid_sample(input.float(), grid.float(), mode, padding_mode, align_corners).to(input.dtype)
     axes = zip(reversed(grid.unbind(-1)), space, strict=True)
     taps = [_taps(place, size, mode, padding_mode, bool(align_corners)) for place, size in axes]
-    pixels, samples = input.movedim(1, -1), arange(batch, device=input.device).view(batch, *[1] * len(space))
+    pixels = constant_pad(input, (1, 1) * len(space)).movedim(1, -1)
+    samples = arange(batch, device=input.device).view(batch, *[1] * len(space))
     terms = []
     for corner in itertools.product(*taps):
         indices, weights = zip(*corner, strict=True)

@@ -48,6 +48,8 @@ def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: flo
     """input / (k + alpha * the mean square over `size` neighbouring channels) ** beta."""
     if input.ndim < 3:
         raise ShapeError(f"local_response_norm needs an input (N, C, *space), got {tuple(input.shape)}")
+    if not input.numel():
+        return input.clone()
     squares = input.square().flatten(2).transpose(1, 2)  # (N, pixels, C), to pool along the channels
     means = pool.avg_pooling(1, squares, size, 1, size // 2)[..., : input.size(1)]  # an even size gives one too many
     return input / (k + alpha * means.transpose(1, 2).view(input.shape)) ** beta
