@@ -18,6 +18,7 @@ def examples_in(page):
     return ["\n" * text.count("\n", 0, found.start(2)) + found[2] for found in EXAMPLE.finditer(text) if not found[1]]
 
 
+@pytest.mark.filterwarnings("ignore:cannot read the image pets", "ignore:Module globals is missing")
 @pytest.mark.parametrize("page", [page for page in PAGES if examples_in(page)], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -61,7 +61,10 @@ def deserialize(data: bytes, place: Callable[[np.ndarray, str], Tensor]) -> Any:
     if "microdl" not in metadata:
         return {name: place(array, "cpu") for name, array in arrays.items()}
 
-    document = json.loads(metadata["microdl"])
+    try:
+        document = json.loads(metadata["microdl"])
+    except RecursionError:
+        raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep") from None
     if document["version"] != VERSION:
         raise ValueError(f"it has format version {document['version']} and this microdl reads {VERSION}; upgrade it")
     return _decode(document["value"], arrays, place, depth=0)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import threading
 import time
 from collections.abc import Callable, Mapping
-from typing import Self
+from typing import Any, Self
 
 _BAR_SECONDS = 0.25  # reading the means waits for the device, so it is not done at every step
 _LOG_SECONDS = 60.0
@@ -15,14 +17,26 @@ def describe(values: Mapping[str, float]) -> str:
     return "  ".join(f"{name} {value:.4g}" for name, value in values.items())
 
 
+def print_clear_of_bars(*values: object) -> None:
+    """Print a line, and draw any bar again below it."""
+    with _bar_class().external_write_mode():
+        print(*values, flush=True)
+
+
+@functools.cache
+def _bar_class() -> Any:
+    from tqdm.auto import tqdm
+
+    tqdm.monitor_interval = 0  # its thread would make forking the loader's workers unsafe
+    # From Python 3.14 on, tqdm's own lock starts a helper process, which outlives the script.
+    return type("Bar", (tqdm,), {"_lock": threading.RLock()})
+
+
 class Progress:
     """One pass over the data."""
 
     def __init__(self, title: str, total: int | None, done: int, shown: bool) -> None:
-        from tqdm.auto import tqdm
-
-        tqdm.monitor_interval = 0  # its thread would make forking the loader's workers unsafe
-        self._bar = tqdm(
+        self._bar = _bar_class()(
             desc=title, total=total, initial=done, leave=False, dynamic_ncols=True, miniters=1,
             disable=None if shown else True,  # None: unless stderr is a terminal
             bar_format="{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]" if total else None,

@@ -26,7 +26,7 @@ from microdl.training._feed import WHY_EMPTY, Feed, moved, never_idle
 from microdl.training._guard import Guard, NonFiniteError
 from microdl.training._history import History
 from microdl.training._metrics import Averages, Metrics, Values, as_values
-from microdl.training._progress import Progress, describe
+from microdl.training._progress import Progress, describe, print_clear_of_bars
 from microdl.training._schedules import Schedules
 from microdl.training._stepping import Step
 from microdl.utils.data._seeding import derive_seed, random_state, set_random_state
@@ -125,10 +125,7 @@ class Trainer(Evaluator):
     def print(self, *values: object) -> None:
         """Print a line, on rank 0 only and clear of the progress bar."""
         if self.is_main:
-            from tqdm.auto import tqdm
-
-            with tqdm.external_write_mode():
-                print(*values, flush=True)
+            print_clear_of_bars(*values)
 
     # Training
 

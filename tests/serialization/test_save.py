@@ -167,7 +167,7 @@ BAD_FILES = {
     "version 2": document("null", version=2),
     "unknown kind": document('{"socket": 1}'),
     "100 levels": document("[" * 200 + "]" * 200),
-    "recursion": document("[" * 100_000 + "]" * 100_000),
+    "more than 100 levels": document("[" * 100_000 + "]" * 100_000),
 }
 
 

@@ -221,3 +221,25 @@ def test_save_image(tmp_path):
         np.testing.assert_array_equal(two, np.hstack([PIXELS, np.full_like(PIXELS, 255)]))
     with pytest.raises(ValueError, match="no image format"):
         utils.save_image(tensor, tmp_path / "one")
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: F.get_dimensions(microdl.zeros(3)), r"must have shape \(..., C, H, W\), got \(3,\)"),
+        (lambda: F.to_pil_image(PIXELS, "L"), "mode 'L' does not fit"),
+        (lambda: F.to_tensor(PHOTOS), r"must have shape \(H, W\) or"),
+        (lambda: F.normalize(microdl.zeros(2, 2), 0, 1), r"normalize takes a tensor \(..., C, H, W\)"),
+        (lambda: F.normalize(F.pil_to_tensor(PICTURE), 0, 1), "needs a float tensor"),
+        (lambda: F.rgb_to_grayscale(PICTURE, 2), "must be 1 or 3, got 2"),
+        (lambda: F.rgb_to_grayscale(microdl.zeros(4, 2, 2)), "needs 1 or 3 channels"),
+        (lambda: F.pad(PICTURE, 1, padding_mode="wrap"), "got 'wrap'"),
+        (lambda: F.resize(PICTURE, (2, 2), max_size=4), "max_size needs a size of one number"),
+        (lambda: T.RandomErasing(value="noise"), "got 'noise'"),
+        (lambda: utils.make_grid(microdl.zeros(0, 3, 2, 2)), "one or more images"),
+        (lambda: utils.make_grid(microdl.zeros(2, 3, 2, 2), nrow=0), "nrow must be positive"),
+    ],
+)
+def test_refusals_say_what_arrived(call, message):
+    with pytest.raises((RuntimeError, TypeError, ValueError), match=message):
+        call()
