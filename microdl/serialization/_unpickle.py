@@ -30,7 +30,7 @@ def unpickle(data: bytes, allowed: Mapping[str, Any], persistent_load: Callable[
                 raise ValueError(f"it holds a pickled {module}.{name}, which is not on the allow-list of plain data")
             # A pickle can set attributes on whatever it is handed, so it gets a throwaway wrapper.
             if found is Namespace:  # pickles make one by `__new__`, which takes a class
-                return type("Namespace", (Namespace,), {})
+                return type("Maker", (), {"__new__": lambda _: Namespace()})
             return (lambda *arguments: found(*arguments)) if callable(found) else found
 
         def persistent_load(self, key: Any) -> Any:

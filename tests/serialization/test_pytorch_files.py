@@ -61,6 +61,7 @@ def test_a_training_checkpoint_loads(protocol):
     assert loaded["optimizer"]["param_groups"] == state["optimizer"]["param_groups"]
     assert loaded["optimizer"]["state"][1]["exp_avg"].tolist() == optimizer.state[model.bias]["exp_avg"].tolist()
     assert loaded["extras"] == extras
+    assert type(loaded["extras"]["args"]) is Namespace
 
 
 def test_whole_models_and_the_old_format_are_explained(tmp_path):
