@@ -67,9 +67,8 @@ def test_every_algorithm_agrees_with_the_oracle_on_random_geometries(isa, dtype)
                 actual = run_choice(choice, pass_name, *arrays, geometry, bias)
                 assert relative_error(actual, expected) <= BOUND[dtype], (geometry, pass_name, choice)
                 seen.add(choice.name.split()[0])
-    assert seen == {"direct", "direct-lanewise", "direct-dot"} | (
-        {"winograd", "direct-depthwise"} if dtype is np.float32 else set()
-    )
+    seen.discard("direct-depthwise")  # few of these geometries suit it, so it has a test of its own
+    assert seen == {"direct", "direct-lanewise", "direct-dot"} | ({"winograd"} if dtype is np.float32 else set())
 
 
 def test_depthwise_agrees_with_the_oracle_for_every_compiled_shape(isa):
