@@ -19,7 +19,7 @@ from microdl._device import device
 from microdl._size import Size
 from microdl._tensor import Tensor
 
-VERSION = 1
+VERSIONS = (1, 2)
 MAX_DEPTH = 100
 
 # A subclass stands before its base: the first match names a value's kind.
@@ -41,7 +41,8 @@ def serialize(value: Any) -> bytes:
     import safetensors.numpy
 
     encoder = _Encoder()
-    document = {"version": VERSION, "value": encoder.encode(value, ())}
+    encoded = encoder.encode(value, ())
+    document = {"version": encoder.version, "value": encoded}
     return safetensors.numpy.save(encoder.arrays, {"microdl": json.dumps(document, separators=(",", ":"))})
 
 
@@ -65,8 +66,8 @@ def deserialize(data: bytes, place: Callable[[np.ndarray, str], Tensor]) -> Any:
         document = json.loads(metadata["microdl"])
     except RecursionError:
         raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep") from None
-    if document["version"] != VERSION:
-        raise ValueError(f"it has format version {document['version']} and this microdl reads {VERSION}; upgrade it")
+    if (version := document["version"]) not in VERSIONS:
+        raise ValueError(f"it has format version {version} and this microdl reads up to {VERSIONS[-1]}; upgrade it")
     return _decode(document["value"], arrays, place, depth=0)
 
 
@@ -75,6 +76,7 @@ class _Encoder:
 
     def __init__(self) -> None:
         self.arrays: dict[str, np.ndarray] = {}
+        self.version = 1  # the lowest that has every kind so far, so that older releases can read most files
 
     def encode(self, value: Any, path: tuple[Any, ...]) -> Any:
         if len(path) > MAX_DEPTH:
@@ -94,8 +96,10 @@ class _Encoder:
             case bytes():
                 return {"bytes": value.hex()}
             case Path():
+                self.version = 2
                 return {"Path": str(value)}
             case Namespace():
+                self.version = 2
                 return {"Namespace": self.encode(vars(value), path)["dict"]}
             case device():
                 return {"device": str(value)}

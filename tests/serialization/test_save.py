@@ -121,6 +121,18 @@ def test_the_stored_version_1_file_loads():
     }
 
 
+def test_the_stored_version_2_file_loads():
+    loaded = microdl.load(Path(__file__).with_name("version2.safetensors"))
+    assert loaded.pop("weight").tolist() == [1, 2]
+    assert loaded == {"args": Namespace(lr=0.5, data=Path("photos/train"))}
+
+
+@pytest.mark.parametrize(("value", "version"), [({"a": [1]}, 1), ([Path("a")], 2), (Namespace(), 2)])
+def test_a_file_has_the_lowest_version_that_can_hold_it(value, version):
+    microdl.save(value, file := io.BytesIO())
+    assert rb'{\"version\":%d,' % version in file.getvalue()
+
+
 SAVED_FROM_GPU = document(
     '{"tensor": ["w", "cuda:99", false]}',
     header={"w": {"dtype": "U8", "shape": [], "data_offsets": [0, 1]}},
@@ -164,7 +176,7 @@ BAD_FILES = {
     "cut off or damaged": (2**31).to_bytes(8, "little") + b"{}",
     "does not fit": safetensors_file({"w": {"dtype": "F32", "shape": [2**40], "data_offsets": [0, 2**42]}}),
     "unsupported type C64": safetensors_file({"w": {"dtype": "C64", "shape": [], "data_offsets": [0, 8]}}, bytes(8)),
-    "version 2": document("null", version=2),
+    "version 3": document("null", version=3),
     "unknown kind": document('{"socket": 1}'),
     "100 levels": document("[" * 200 + "]" * 200),
     "more than 100 levels": document("[" * 100_000 + "]" * 100_000),
