@@ -87,6 +87,17 @@ def test_depthwise_agrees_with_the_oracle_for_every_compiled_shape(isa):
             assert max(errors) < 1e-6, (geometry, pass_name)
 
 
+@pytest.mark.parametrize(("inputs", "outputs", "stride"), [(257, 530, 1), (531, 300, 2), (800, 261, 1)])
+def test_one_small_image_with_many_channels_agrees_with_the_oracle(inputs, outputs, stride, isa):
+    runtime.set_num_threads(2)
+    geometry = geometry_of((1, inputs, 9, 10), (outputs, inputs, 3, 3), stride, padding=1)
+    arrays = operands(np.random.default_rng(0), geometry)
+    for pass_name, expected in oracle(*arrays, geometry).items():
+        options = [choice for choice in choices(geometry, 4, pass_name) if choice.phases]
+        errors = [relative_error(run_choice(each, pass_name, *arrays, geometry), expected) for each in options]
+        assert max(errors) < 2e-5, pass_name
+
+
 @pytest.mark.parametrize("channel", [0, 17, 20])
 def test_an_infinity_in_a_depthwise_input_reaches_only_the_taps_that_meet_it(channel, isa):
     geometry = geometry_of((1, 21, 3, 12), (21, 1, 3, 3), groups=21)

@@ -130,7 +130,7 @@ def test_the_stored_version_2_file_loads():
 @pytest.mark.parametrize(("value", "version"), [({"a": [1]}, 1), ([Path("a")], 2), (Namespace(), 2)])
 def test_a_file_has_the_lowest_version_that_can_hold_it(value, version):
     microdl.save(value, file := io.BytesIO())
-    assert rb'{\"version\":%d,' % version in file.getvalue()
+    assert rb"{\"version\":%d," % version in file.getvalue()
 
 
 SAVED_FROM_GPU = document(

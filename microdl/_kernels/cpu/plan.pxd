@@ -12,6 +12,7 @@ cdef struct Work:  # what a step of an algorithm works on
     char* bias  # (groups * outputs,) or NULL
     Index block
     Panel panel
+    Index first_input, inputs  # the group's source channels, or a slice of them
     char* loaded  # the block's source, as `load` leaves it
     char* filters  # the panel's filters, as `pack` leaves them, or their gradient
     char* scratch  # the thread's own
@@ -43,7 +44,7 @@ cdef class Plan:
     cdef bint is_backward, for_weight
     cdef Index item, batch, groups, inputs, outputs, taps
     cdef Index[4] source_steps, target_steps, tap_steps
-    cdef Index width, span, panels, blocks, lead, load_parts
+    cdef Index width, span, panels, blocks, lead, load_parts, slice_inputs
     cdef Index loaded_bytes, filter_bytes, scratch_bytes
     cdef list tables
 

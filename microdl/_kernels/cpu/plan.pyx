@@ -26,12 +26,14 @@ cdef class Plan:
     - `blocks`, and `lead`, which is how many of them it takes to reach pixels that this one does not touch;
     - `load_parts`, the number of independent calls of `load` that a block takes;
     - `loaded_bytes` for a block, `filter_bytes` for a panel and `scratch_bytes` for a thread, in multiples of 64.
+
+    With a single block it may lower `slice_inputs`, and then gets a panel's source channels that many at a time.
     """
 
     def __init__(self, correlation, Index item, int threads, bint for_weight, bint across_groups=False):
         self.kernels, self.item, self.threads, self.for_weight = kernels_for(item), item, threads, for_weight
         self.batch, axes, self.groups, self.inputs, self.outputs, self.is_backward = correlation
-        self.taps, self.tables = correlation.taps, []
+        self.taps, self.slice_inputs, self.tables = correlation.taps, self.inputs, []
         self.source_steps[3], self.target_steps[3] = self.groups * self.inputs * item, self.groups * self.outputs * item
         self.tap_steps[3] = 1
         for index in (2, 1, 0):  # steps are those of (batch, depth, height, width)

@@ -50,7 +50,7 @@ cdef class Pass(Job):
     cdef bint add, spoilt
 
     def __cinit__(self, Plan plan, cnp.ndarray source, cnp.ndarray target, cnp.ndarray weight):
-        self.plan = plan
+        self.plan, self.operands.inputs = plan, plan.inputs
         self.operands.source, self.operands.target, self.operands.weight = source.data, target.data, weight.data
 
     cdef int run(self) except -1:
@@ -104,19 +104,28 @@ cdef class ByPanels(Pass):
             self.run_stage(<Stage>ByPanels.load, self.plan.load_parts)
         return self.run_stage(<Stage>ByPanels.finish, min(self.plan.panels, TASKS_EACH * self.plan.threads))
 
+    cdef inline bint next_slice(self, Work* work) noexcept nogil:
+        """Moves on to the next few source channels, if there are any. Setting `work.inputs` to 0 starts afresh."""
+        work.first_input = work.first_input + work.inputs if work.inputs else 0
+        work.inputs = min(self.plan.slice_inputs, self.plan.inputs - work.first_input)
+        return work.inputs > 0
+
     cdef void load(self, Work* work, Index part) noexcept nogil:
-        self.plan.load(work, part)
+        work.inputs = 0
+        while self.next_slice(work):
+            self.plan.load(work, part)
 
     cdef void finish(self, Work* work, Index index) noexcept nogil:
         cdef Index panel, panels = self.plan.panels
         for panel in range(self.cut(panels, index, self.tasks), self.cut(panels, index + 1, self.tasks)):
-            work.panel = self.plan.panel(panel)
-            if self.plan.for_weight:
-                self.plan.accumulate(work, True)
-                self.check(self.plan.unpack(work, self.add))
-            else:
-                self.plan.pack(work)
-                self.check(self.plan.multiply(work))
+            work.panel, work.inputs = self.plan.panel(panel), 0
+            while self.next_slice(work):
+                if self.plan.for_weight:
+                    self.plan.accumulate(work, True)
+                    self.check(self.plan.unpack(work, self.add))
+                else:
+                    self.plan.pack(work)
+                    self.check(self.plan.multiply(work))
 
 
 cdef class Sweep(Pass):

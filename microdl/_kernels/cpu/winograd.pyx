@@ -22,6 +22,7 @@ cdef Index ITEM = 4  # bytes in a float32
 cdef Index BLOCK_BYTES = 256 << 10  # a block's points stay in the second-level cache
 cdef Index LEAST_TILES = 24  # in a block, to pay for reading the filters
 cdef Index MOST_TILES = 256
+cdef Index MOST_INPUTS = 256  # in a slice, so that a thread's own filters stay near it
 cdef Index FILTER_CHANNELS = 16  # transformed at a time
 
 
@@ -53,7 +54,7 @@ cdef inline void clip(Window* window, Index start, Index spacing, Index count, I
 
 @cython.final
 cdef class Winograd(Plan):
-    # Loaded:      the source's points   (point, tile, part, channel)
+    # Loaded:      the source's points   (slice, point, tile, part, channel)
     # In scratch:  the target's points   (point, tile, column)
     # In filters:  the filters' points   (point, part, channel, column)
     cdef Transformer transformer
@@ -81,24 +82,30 @@ cdef class Winograd(Plan):
             self.tiles *= tiling.tiles
 
         self.row_bytes = self.width * ITEM
-        self.part_step = round_up(self.groups * self.inputs, self.kernels.lanes) * ITEM
-        self.tile_step = spread(self.parts * self.part_step)
-        self.filter_plane = round_up(self.parts * self.inputs * self.row_bytes, 128) + 64
-        self.filter_bytes = self.points * self.filter_plane
         self.choose_block()
+        slices = ceil_div(self.inputs, MOST_INPUTS)
+        if self.blocks == 1 and self.groups == 1 and slices > 1:
+            self.slice_inputs = round_up(ceil_div(self.inputs, slices), FILTER_CHANNELS)
+        self.part_step = round_up(self.groups * self.slice_inputs, self.kernels.lanes) * ITEM
+        self.tile_step = spread(self.parts * self.part_step)
+        self.filter_plane = round_up(self.parts * self.slice_inputs * self.row_bytes, 128) + 64
+        self.filter_bytes = self.points * self.filter_plane
         self.source_plane = round_up(self.block_tiles * self.tile_step, 128) + 64
         self.target_plane = round_up(self.block_tiles * self.row_bytes, 128) + 64
 
         cdef Index table_bytes = round_up(max(self.block_tiles, self.parts * self.inputs) * sizeof(Offsets), 64)
-        self.loaded_bytes, self.taps_at = self.points * self.source_plane, self.points * self.target_plane
+        self.loaded_bytes = ceil_div(self.inputs, self.slice_inputs) * self.points * self.source_plane
+        self.taps_at = self.points * self.target_plane
         self.rows_at = self.taps_at + self.taps * FILTER_CHANNELS * self.row_bytes
         self.runs_at = self.rows_at + table_bytes
         self.strip_at = self.runs_at + table_bytes
         self.scratch_bytes = self.strip_at + round_up(self.transformer.scratch_bytes, 64)
 
     cdef void choose_block(self) noexcept:
-        cdef Index wanted = max(LEAST_TILES, BLOCK_BYTES // (self.points * (self.tile_step + self.row_bytes)) // 6 * 6)
-        if self.panels * self.filter_bytes > (1 if self.for_weight else 16) * BLOCK_BYTES:
+        cdef Index source_bytes = spread(self.parts * round_up(self.groups * self.inputs, self.kernels.lanes) * ITEM)
+        cdef Index wanted = max(LEAST_TILES, BLOCK_BYTES // (self.points * (source_bytes + self.row_bytes)) // 6 * 6)
+        cdef Index panel_bytes = self.points * self.parts * self.inputs * self.row_bytes
+        if self.panels * panel_bytes > (1 if self.for_weight else 16) * BLOCK_BYTES:
             wanted = max(wanted, 2 * LEAST_TILES)  # each block goes through all the filters, and these are far away
         cdef Index fewer_than_filters = min(self.outputs, MOST_TILES)  # so the source is the cheaper one to share
         if self.tiles <= max(2 * wanted, fewer_than_filters) and self.panels >= 2 * self.threads:
@@ -136,10 +143,13 @@ cdef class Winograd(Plan):
         cursor.image = rest
         return cursor.length > 0
 
+    cdef inline Index first_plane(self, const Work* work) noexcept nogil:
+        return work.first_input // self.slice_inputs * self.points
+
     cdef Strip source_strip(self, const Work* work, const Cursor* cursor, Index part) noexcept nogil:
         cdef Strip strip
         cdef const Axis* axis
-        cdef Index i, step, start, spacing, count, reach = cursor.image * self.source_steps[0]
+        cdef Index i, step, start, spacing, count, reach = cursor.image * self.source_steps[0] + work.first_input * ITEM
         strip.values, strip.bias = work.source + reach, <float*>NULL
         for i in range(3):
             axis, step = &self.axes[i], self.source_steps[i + 1]
@@ -150,10 +160,11 @@ cdef class Winograd(Plan):
             strip.windows[i] = Window(axis.points, axis.points, spacing * step, 0, 0)
             clip(&strip.windows[i], start, spacing, count, axis.source_size)
             reach += (start + (strip.windows[i].last - 1) * spacing) * step
-        strip.tiles, strip.advance, strip.channels = cursor.length, self.axes[2].outputs, self.groups * self.inputs
+        strip.tiles, strip.advance, strip.channels = cursor.length, self.axes[2].outputs, self.groups * work.inputs
         if reach + self.part_step <= self.batch * self.source_steps[0]:
             strip.channels = self.part_step // ITEM  # whole vectors load faster, and the extra lanes are never used
-        strip.points = work.loaded + cursor.done * self.tile_step + part * self.part_step
+        strip.points = work.loaded + self.first_plane(work) * self.source_plane
+        strip.points += cursor.done * self.tile_step + part * self.part_step
         strip.point_step, strip.tile_step = self.source_plane, self.tile_step
         return strip
 
@@ -186,7 +197,7 @@ cdef class Winograd(Plan):
             strip.values += own.tap * step
             strip.windows[i] = Window(axis.taps, axis.points, axis.tap_step * step, 0, own.taps)
         strip.tiles, strip.advance, strip.channels = 1, 0, count * self.width
-        strip.points = filters + (part * self.inputs + first) * self.row_bytes
+        strip.points = filters + (part * self.slice_inputs + first) * self.row_bytes
         strip.point_step, strip.tile_step = self.filter_plane, 0
         return strip
 
@@ -208,9 +219,9 @@ cdef class Winograd(Plan):
         cdef Packing packed = self.packing(work.scratch)
         cdef Strip strip
         cdef Index part, count, first = 0
-        while first < self.inputs:
-            count = min(FILTER_CHANNELS, self.inputs - first)
-            self.move_filters(work, first, count, packed, PACK)
+        while first < work.inputs:
+            count = min(FILTER_CHANNELS, work.inputs - first)
+            self.move_filters(work, work.first_input + first, count, packed, PACK)
             for part in range(self.parts):
                 strip = self.filter_strip(packed, part, first, count, work.filters)
                 self.transformer.expand(&strip, work.scratch + self.strip_at)
@@ -220,7 +231,9 @@ cdef class Winograd(Plan):
         cdef Cursor cursor = self.start(work.block)
         cdef Strip strip
         cdef bint finite = True
-        self.products(work, False)
+        self.products(work, work.first_input > 0)
+        if work.first_input + work.inputs < self.inputs:
+            return True  # the other slices have yet to be added
         while self.advance(&cursor):
             strip = self.target_strip(work, &cursor)
             finite &= self.transformer.contract(&strip, work.scratch + self.strip_at)
@@ -229,7 +242,7 @@ cdef class Winograd(Plan):
     cdef void accumulate(self, const Work* work, bint first) noexcept nogil:
         cdef Cursor cursor = self.start(work.block)
         cdef Strip strip
-        while self.advance(&cursor):
+        while work.first_input == 0 and self.advance(&cursor):
             strip = self.target_strip(work, &cursor)
             self.transformer.expand(&strip, work.scratch + self.strip_at)
         if first and work.panel.count < self.width:  # the spare columns must pass for finite
@@ -242,19 +255,19 @@ cdef class Winograd(Plan):
         cdef Index part, count, first = 0
         cdef bint finite = True
         memset(packed.data, 0, self.taps * packed.tap)  # for the taps of other phases
-        while first < self.inputs:
-            count = min(FILTER_CHANNELS, self.inputs - first)
+        while first < work.inputs:
+            count = min(FILTER_CHANNELS, work.inputs - first)
             for part in range(self.parts):
                 strip = self.filter_strip(packed, part, first, count, work.filters)
                 finite &= self.transformer.contract(&strip, work.scratch + self.strip_at)
-            self.move_filters(work, first, count, packed, UNPACK_AND_ADD if add else UNPACK)
+            self.move_filters(work, work.first_input + first, count, packed, UNPACK_AND_ADD if add else UNPACK)
             first += count
         return finite
 
     cdef void products(self, const Work* work, bint accumulate) noexcept nogil:
         """At each point, target = source x filters or, for the weight's gradient, filters = source' x target."""
         cdef Index tiles = min(self.block_tiles, self.tiles - work.block * self.block_tiles)
-        cdef Index point, i, count
+        cdef Index point, i, count, plane = self.first_plane(work), planes = self.loaded_bytes // self.source_plane
         cdef Index[3] index = [0, 0, 0], parts = [0, 0, 0]
         cdef char* target = work.scratch
         cdef char* filters = work.filters
@@ -263,7 +276,7 @@ cdef class Winograd(Plan):
         cdef Product p
         self.look_ahead(work, ahead)
         p.ahead, p.ahead_count, p.accumulate, p.bias = ahead, 2, accumulate, <char*>NULL
-        p.a = work.loaded + work.panel.first // self.outputs * self.inputs * ITEM
+        p.a = work.loaded + plane * self.source_plane + work.panel.first // self.outputs * self.inputs * ITEM
         p.columns = round_up(work.panel.count, self.kernels.lanes)
         for point in range(self.points):
             changed = False
@@ -271,10 +284,10 @@ cdef class Winograd(Plan):
                 count = self.axes[i].full_parts if index[i] == self.axes[i].points - 1 else self.axes[i].parts
                 changed, parts[i] = changed or count != parts[i], count
             if changed:
-                self.cover(&p, parts, tiles, work.scratch)
+                self.cover(&p, parts, tiles, work)
             p.b, p.c = target if self.for_weight else filters, filters if self.for_weight else target
             if self.loaded_bytes > 4 * BLOCK_BYTES:  # the source's points have left the cache
-                ahead[2], p.ahead_count = stretch(work.loaded, self.loaded_bytes, point + 1, self.points), 3
+                ahead[2], p.ahead_count = stretch(work.loaded, self.loaded_bytes, plane + point + 1, planes), 3
             self.kernels.multiply(&p)
             p.a, target, filters = p.a + self.source_plane, target + self.target_plane, filters + self.filter_plane
             for i in reversed(range(3)):
@@ -283,12 +296,12 @@ cdef class Winograd(Plan):
                     break
                 index[i] = 0
 
-    cdef void cover(self, Product* product, const Index* parts, Index tiles, char* scratch) noexcept nogil:
+    cdef void cover(self, Product* product, const Index* parts, Index tiles, const Work* work) noexcept nogil:
         """Has a product go over `tiles` tiles, and over the channels of the first few `parts` of each axis."""
         cdef Loop[4] terms, over_tiles
-        cdef Index i, a = self.part_step, other = self.inputs * self.row_bytes
-        terms[3], over_tiles[3] = Loop(self.inputs, ITEM, self.row_bytes), Loop(tiles, self.tile_step, self.row_bytes)
+        cdef Index i, a = self.part_step, other = self.slice_inputs * self.row_bytes
+        terms[3], over_tiles[3] = Loop(work.inputs, ITEM, self.row_bytes), Loop(tiles, self.tile_step, self.row_bytes)
         for i in reversed(range(3)):
             terms[i], over_tiles[i] = Loop(parts[i], a, other), Loop(1, 0, 0)
             a, other = a * self.axes[i].parts, other * self.axes[i].parts
-        set_loops(product, over_tiles, terms, self.for_weight, scratch + self.rows_at, scratch + self.runs_at)
+        set_loops(product, over_tiles, terms, self.for_weight, work.scratch + self.rows_at, work.scratch + self.runs_at)

@@ -11,27 +11,30 @@ template <class T>
 INLINE T* at(const char* base, Index offset = 0) { return (T*)(base + offset); }
 
 // Prefetches a product's stretches one after another, a little with each term. In bursts, the prefetches would fill
-// the queue of misses and hold the arithmetic up.
+// the queue of misses and hold the arithmetic up. It never passes a stretch's end: on a page that is not mapped,
+// each one would cost a walk of the page tables.
 struct Trickle {
+    static constexpr Index LEAST_STEPS = 8;  // for a tile: even the shortest sum writes that many cache lines
     Ahead *ahead, *const stop;
-    const Index terms;
+    const Index terms, steps;
     const char* next;  // with nothing left to fetch, it rests on something that is in the cache
-    Index pace = 0;
+    Index pace;
 
-    INLINE explicit Trickle(const Product& p)
-        : ahead(p.ahead), stop(p.ahead + p.ahead_count), terms(p.run_count * p.run_length), next(p.b) { resume(p); }
+    INLINE Trickle(const Product& p, Index terms)
+        : ahead(p.ahead), stop(p.ahead + p.ahead_count), terms(terms), steps(max(terms, LEAST_STEPS)) { resume(p); }
     INLINE ~Trickle() {
         if (pace) ahead->next = next;
     }
     INLINE void resume(const Product& p) {
-        while (ahead < stop && ahead->next >= ahead->end) ahead++;
+        while (ahead < stop && ahead->end - ahead->next < steps) ahead++;
         next = ahead < stop ? ahead->next : p.b;
-        pace = ahead == stop ? 0 : VECTOR_BYTES == 64 || terms <= 16 ? 64 : 32;
+        pace = ahead == stop ? 0 : VECTOR_BYTES == 64 || steps <= 16 ? 64 : 32;
+        if (pace && ahead->end - next < steps * pace) pace = (ahead->end - next) / steps;
     }
     INLINE void start_tile(const Product& p) {
         if (!pace) return;
-        if (next >= ahead->end) ahead->next = next, resume(p);
-        for (Index missing = 8 - terms; missing > 0; missing--) step();  // even the shortest sum writes a tile
+        if (ahead->end - next < steps * pace) ahead->next = next, resume(p);
+        for (Index extra = terms; extra < steps; extra++) step();
     }
     INLINE void step() { __builtin_prefetch(next, 0, 2), next += pace; }
 };
@@ -95,7 +98,7 @@ INLINE void multiply_tile(const Product& p, const Offsets* rows, Trickle& trickl
 template <class T, bool Lanewise, int Rows, int Vectors>
 void multiply_rows(const Product& p, const Offsets* rows, Index count) {
     const auto fits = [&] { return count >= Rows && (Rows <= 4 || count == Rows || count > Rows + 2); };
-    for (Trickle trickle(p); fits(); rows += Rows, count -= Rows)
+    for (Trickle trickle(p, p.run_count * p.run_length); fits(); rows += Rows, count -= Rows)
         multiply_tile<T, Lanewise, Rows, Vectors>(p, rows, trickle);
     if constexpr (Rows > 1)
         if (count) multiply_rows<T, Lanewise, (Rows > 4 ? Rows - 2 : Rows - 1), Vectors>(p, rows, count);
@@ -115,7 +118,7 @@ INLINE void dot_tile(const Product& p, const Offsets* rows, Index column, Trickl
     constexpr int L = LANES<T>;
     Vector<T> sums[Rows][Columns] = {};
     trickle.start_tile(p);
-    for (Index term = 0; term < p.run_length; term += L) trickle.step();  // later runs meet the same pixels again
+    for (Index term = 0; term < trickle.terms; term++) trickle.step();
     for (const Offsets* run = p.runs; run < p.runs + p.run_count; run++) {
         const auto add_terms = [&](Index term, auto read) __attribute__((always_inline)) {
             Vector<T> right[Columns];
@@ -140,7 +143,7 @@ INLINE void dot_tile(const Product& p, const Offsets* rows, Index column, Trickl
 template <class T, int Columns = 3>
 void dot_columns(const Product& p, Index column) {
     for (; column + Columns <= p.columns; column += Columns) {
-        Trickle trickle(p);
+        Trickle trickle(p, p.run_length / LANES<T>);  // one run's worth, as the others meet the same pixels
         Index row = 0;
         for (; row + 4 <= p.row_count; row += 4) dot_tile<T, 4, Columns>(p, p.rows + row, column, trickle);
         for (; row < p.row_count; row++) dot_tile<T, 1, Columns>(p, p.rows + row, column, trickle);
