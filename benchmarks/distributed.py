@@ -3,7 +3,8 @@
     python benchmarks/distributed.py [--ranks 2] [--width 64] [--batch-size 128]
 
 Jobs of one rank and of several take turns. Each rank keeps the same batch size, and each job's figure is its median
-step through the Trainer, loading and gradient averaging included. The best turn of each counts.
+step through the Trainer, loading and gradient averaging included. The best turn of each counts. As many separate
+one-rank jobs, run at once, show how much the machine's cores have to give.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import statistics
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import microdl
 from microdl import distributed, nn, optim
@@ -49,6 +51,15 @@ def run_job(args):
     trainer.print(step, statistics.median(sums), 4 * gradient.numel())
 
 
+def take_turn(ranks, copies=1):
+    """What the slowest of some simultaneous jobs prints."""
+    command = ["mpiexec", "-n", str(ranks), sys.executable, *sys.argv, "--job"]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    with ThreadPoolExecutor(copies) as jobs:
+        outputs = jobs.map(lambda _: subprocess.check_output(command, env=environment), range(copies))
+        return max([float(word) for word in output.split()] for output in outputs)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--ranks", type=int, default=2)
@@ -61,17 +72,12 @@ def main():
     if args.job:
         return run_job(args)
 
-    turns = {1: [], args.ranks: []}
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    for _, ranks in itertools.product(range(args.turns), turns):
-        command = ["mpiexec", "-n", str(ranks), sys.executable, *sys.argv, "--job"]
-        turns[ranks].append([float(word) for word in subprocess.check_output(command, env=environment).split()])
-    best = {ranks: min(results) for ranks, results in turns.items()}
-    for ranks, (step, _, _) in best.items():
+    turns = [(take_turn(1), take_turn(args.ranks), take_turn(1, args.ranks)) for _ in range(args.turns)]
+    (alone, _, _), (together, summing, size), (apart, _, _) = map(min, zip(*turns, strict=True))
+    for ranks, step in (1, alone), (args.ranks, together):
         print(f"{ranks} x 1 thread: {1e3 * step:.0f} ms a step, {ranks * args.batch_size / step:.0f} images/s")
-    step, summing, size = best[args.ranks]
     print(f"summing {size / 1e6:.1f} MB of gradients: {1e3 * summing:.0f} ms")
-    print(f"speed-up: {args.ranks * best[1][0] / step:.2f}x")
+    print(f"speed-up: {args.ranks * alone / together:.2f}x; of separate jobs: {args.ranks * alone / apart:.2f}x")
 
 
 if __name__ == "__main__":
