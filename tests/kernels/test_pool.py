@@ -37,6 +37,12 @@ def test_a_buffer_is_reused_once_its_last_view_has_gone():
     assert cpu.pool_usage().idle == 0
 
 
+def test_a_new_buffer_replaces_an_idle_one_whose_work_it_can_do():
+    for size in (MIB, 4 * MIB, 6 * MIB, 4 * MIB):
+        empty((size,), np.uint8)
+    assert cpu.pool_usage().idle == 7 * MIB
+
+
 @pytest.mark.parametrize(
     ("shape", "error"), [((-1, 2), ValueError), ((2**40, 2**40), MemoryError), ((2**55,), MemoryError)]
 )

@@ -97,10 +97,14 @@ cdef Block take(size_t size):
     """At least `size` uninitialised bytes, aligned to 64."""
     global used_bytes
     cdef Block block = Block.__new__(Block)
-    cdef int index, best = -1
+    cdef int index, best = -1, outgrown = -1
     for index in range(idle_count):  # the tightest fit; of equals the last freed, which may still be in cache
         if size <= idle[index].size <= (2 * size if best < 0 else idle[best].size):
             best = index
+        elif (size // 2 if outgrown < 0 else idle[outgrown].size) <= idle[index].size < size:
+            outgrown = index
+    if best < 0 <= outgrown:  # the new buffer can do this one's work too
+        free(remove(outgrown).data)
     cdef Buffer buffer = allocate(size) if best < 0 else remove(best)
     block.data, block.size = buffer.data, buffer.size
     used_bytes += buffer.size
