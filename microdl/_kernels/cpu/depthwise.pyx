@@ -5,7 +5,6 @@ block is a run of segments, each a few dozen positions of one row. The one panel
 """
 
 cimport cython
-from libc.string cimport memset
 
 from microdl._kernels.cpu.plan cimport Plan, Work, spread
 from microdl._kernels.cpu.product cimport Ahead, Index, Matrix, Offsets
@@ -89,11 +88,6 @@ cdef class Depthwise(Plan):
         cdef Matrix plain = Matrix(work.weight, ITEM, self.taps * ITEM), packed = Matrix(work.filters, self.pitch, ITEM)
         self.kernels.copy(&packed, &plain, self.taps, self.groups, add)
         return True
-
-    cdef void accumulate(self, const Work* work, bint first) noexcept nogil:
-        if first:
-            memset(work.filters, 0, self.filter_bytes)
-        self.multiply(work)
 
     cdef bint multiply(self, const Work* work) noexcept nogil:
         cdef const Axis* depth = &self.axes[0]

@@ -250,11 +250,6 @@ cdef class Direct(Plan):
             self.move_filters(work, 0, self.inputs, packed, UNPACK_AND_ADD if add or i else UNPACK)
         return True
 
-    cdef void accumulate(self, const Work* work, bint first) noexcept nogil:
-        if first:
-            memset(work.filters, 0, self.filter_bytes)
-        self.multiply(work)
-
     cdef bint multiply(self, const Work* work) noexcept nogil:
         """A product for each phase: (pixels, terms) x (terms, panel) or, for the weight, its transpose."""
         cdef Index phase

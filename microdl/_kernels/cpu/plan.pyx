@@ -5,6 +5,7 @@ schedule.pyx deals the pairs out to threads.
 """
 
 cimport numpy as cnp
+from libc.string cimport memset
 
 from microdl._kernels.cpu.product cimport Matrix, kernels_for
 from microdl._kernels.cpu.runtime cimport ceil_div, round_up
@@ -21,7 +22,7 @@ cdef extern from * nogil:
 cdef class Plan:
     """An algorithm fitted to one correlation. It holds no data, so calls and threads can share it.
 
-    A subclass overrides the five steps, and sets:
+    A subclass overrides those of the five steps that it needs, and sets:
 
     - `blocks`, and `lead`, which is how many of them it takes to reach pixels that this one does not touch;
     - `load_parts`, the number of independent calls of `load` that a block takes;
@@ -56,7 +57,13 @@ cdef class Plan:
         """Writes a block and panel of the target. Returns whether the result can be trusted."""
 
     cdef void accumulate(self, const Work* work, bint first) noexcept nogil:
-        """Adds a block's share to the gradient of a panel of packed filters, which is unset if it is the `first`."""
+        """Adds a block's share to the gradient of a panel of packed filters, which is unset if it is the `first`.
+
+        As written here, it suits an algorithm whose `multiply` runs transposed when `for_weight` is set.
+        """
+        if first:
+            memset(work.filters, 0, self.filter_bytes)
+        self.multiply(work)
 
     cdef bint unpack(self, const Work* work, bint add) noexcept nogil:
         """The transpose of `pack`. Returns whether the result can be trusted."""
