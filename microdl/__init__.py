@@ -5,37 +5,37 @@ from math import e, inf, nan, pi
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
-from microdl import distributed  # not lazy: under a launcher, it makes one rank's error end the job
-from microdl._creation import *
+from microdl import _moved, distributed  # not lazy: under a launcher, it makes one rank's error end the job
 from microdl._device import device
 from microdl._dtype import *
 from microdl._engine.kinds import result_type
 from microdl._engine.state import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
 from microdl._engine.variable import is_tensor
-from microdl._legacy import *
 from microdl._missing import missing as _no_such_name
 from microdl._ops.activation import relu
 from microdl._ops.arithmetic import *
 from microdl._ops.compare import *
 from microdl._ops.copying import *
+from microdl._ops.creation import *
 from microdl._ops.einsum import *
 from microdl._ops.gather import *
 from microdl._ops.join import *
+from microdl._ops.legacy import *
 from microdl._ops.linalg import *
 from microdl._ops.matmul import *
 from microdl._ops.order import *
 from microdl._ops.printing import *
+from microdl._ops.random import *
 from microdl._ops.reduce import *
+from microdl._ops.sampling import *
 from microdl._ops.selection import *
 from microdl._ops.slicing import *
 from microdl._ops.softmax import *
+from microdl._ops.sparse import *
 from microdl._ops.subscript import index_put
 from microdl._ops.transcendental import *
 from microdl._ops.views import *
-from microdl._random import *
-from microdl._sampling import *
 from microdl._size import Size
-from microdl._sparse import *
 from microdl._switches import *
 from microdl._tensor import Tensor
 

@@ -15,8 +15,8 @@ from microdl._dtype import dtype, get_default_dtype
 from microdl._engine import OPS, Mutation, Observer, is_tensor, switched, wrap
 from microdl._errors import ShapeError
 from microdl._kernels.backend import Backend
+from microdl._ops.random import get_rng_state, set_rng_state
 from microdl._profile import aligned
-from microdl._random import get_rng_state, set_rng_state
 from microdl._size import Shape, integers
 from microdl._tensor import Tensor
 from microdl._tree import leaves_of

@@ -6,7 +6,7 @@ import builtins
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from microdl import _creation, _dtype, _legacy, _sampling
+from microdl import _dtype
 from microdl._device import DeviceLike, device_of
 from microdl._device import device as Device
 from microdl._engine import Node, Variable, is_tensor, writes
@@ -15,15 +15,18 @@ from microdl._ops import (
     arithmetic,
     compare,
     copying,
+    creation,
     exchange,
     gather,
     history,
     join,
+    legacy,
     linalg,
     matmul,
     order,
     printing,
     reduce,
+    sampling,
     selection,
     slicing,
     softmax,
@@ -60,7 +63,7 @@ class Tensor(Variable):
     def __new__(cls, *args: Any, device: DeviceLike | None = None, **subclass_options: Any) -> Any:
         shared = len(args) == 1 and is_tensor(args[0])
         tensor = object.__new__(cls)
-        tensor._adopt(args[0] if shared else _legacy.construct(args, _dtype.get_default_dtype(), device))
+        tensor._adopt(args[0] if shared else legacy.construct(args, _dtype.get_default_dtype(), device))
         if shared:
             tensor._take_history(args[0].view_as(args[0]))
         return tensor
@@ -137,7 +140,7 @@ class Tensor(Variable):
     is_meta = property(lambda self: self._backend.name == "meta", doc="Whether this is a shape with no data.")
     itemsize = property(lambda self: self._array.itemsize, doc="The bytes in one element.")
     nbytes = property(lambda self: self._array.nbytes, doc="The bytes in all the elements.")
-    layout, is_sparse = _creation.strided, False
+    layout, is_sparse = creation.strided, False
 
     def size(self, dim: builtins.int | None = None) -> Any:
         """The shape, or the size of one axis."""
@@ -192,7 +195,7 @@ class Tensor(Variable):
 
     def new(self, *args: Any, device: DeviceLike | None = None) -> Tensor:
         """`Tensor(*args)`, with this tensor's dtype and device."""
-        return _legacy.construct(args, self.dtype, device or self.device)
+        return legacy.construct(args, self.dtype, device or self.device)
 
     def where(self, condition: Tensor, other: Tensor | builtins.float) -> Tensor:
         """This tensor where `condition` holds, and `other` elsewhere."""
@@ -283,23 +286,23 @@ class Tensor(Variable):
     to = copying.to
     zero_ = copying.zero_
     _packed_copy = copying.packed_copy
-    type, resize_, resize_as_ = _legacy.type, _legacy.resize_, _legacy.resize_as_
+    type, resize_, resize_as_ = legacy.type, legacy.resize_, legacy.resize_as_
     bool, byte, char = _cast_to(_dtype.bool), _cast_to(_dtype.uint8), _cast_to(_dtype.int8)
     short, int, long = _cast_to(_dtype.int16), _cast_to(_dtype.int32), _cast_to(_dtype.int64)
     half, bfloat16 = _cast_to(_dtype.float16), _cast_to(_dtype.bfloat16)
     float, double = _cast_to(_dtype.float32), _cast_to(_dtype.float64)
-    new_empty = _creation.new(_creation.empty)
-    new_full = _creation.new(_creation.full)
-    new_ones = _creation.new(_creation.ones)
-    new_tensor = _creation.new(_creation.tensor)
-    new_zeros = _creation.new(_creation.zeros)
-    bernoulli = _sampling.bernoulli
-    bernoulli_ = _sampling.bernoulli_
-    exponential_ = _sampling.exponential_
-    multinomial = _sampling.multinomial
-    normal_ = _sampling.normal_
-    random_ = _sampling.random_
-    uniform_ = _sampling.uniform_
+    new_empty = creation.new(creation.empty)
+    new_full = creation.new(creation.full)
+    new_ones = creation.new(creation.ones)
+    new_tensor = creation.new(creation.tensor)
+    new_zeros = creation.new(creation.zeros)
+    bernoulli = sampling.bernoulli
+    bernoulli_ = sampling.bernoulli_
+    exponential_ = sampling.exponential_
+    multinomial = sampling.multinomial
+    normal_ = sampling.normal_
+    random_ = sampling.random_
+    uniform_ = sampling.uniform_
 
     # Elementwise
     abs, abs_ = with_in_place(arithmetic.abs)

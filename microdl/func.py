@@ -14,7 +14,7 @@ from microdl import _missing
 from microdl._engine import is_tensor
 from microdl._errors import ShapeError
 from microdl._ops.compare import equal
-from microdl._random import get_rng_state, set_rng_state
+from microdl._ops.random import get_rng_state, set_rng_state
 from microdl._tensor import Tensor
 from microdl._tree import leaves_of, matching_leaves, rebuilt
 from microdl.autograd import _transforms

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from microdl._creation import eye
 from microdl._engine import general
 from microdl._errors import ShapeError
 from microdl._kernels.backend import Array, raising_linalg, scipy_for
 from microdl._ops.conventions import public
+from microdl._ops.creation import eye
 from microdl._size import Shape, broadcast
 
 if TYPE_CHECKING:

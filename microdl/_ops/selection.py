@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from microdl import _dtype
-from microdl._creation import arange, as_tensor, tensor
 from microdl._engine import ViewOp, is_tensor, values_of
 from microdl._errors import DTypeError, ShapeError
 from microdl._kernels.backend import Array
 from microdl._ops.conventions import check_mask, public
 from microdl._ops.copying import packed_copy
+from microdl._ops.creation import arange, as_tensor, tensor
 from microdl._ops.gather import add_at, index_select, put_at
 from microdl._ops.views import broadcast_tensors
 from microdl._size import Shape, axis_of, resized

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from microdl import _dtype
-from microdl._creation import as_tensor
 from microdl._engine import is_tensor
+from microdl._ops.creation import as_tensor
 from microdl._ops.gather import add_at, put_at, take_at
 from microdl._ops.slicing import bound_of, take_slice
 from microdl._size import broadcast

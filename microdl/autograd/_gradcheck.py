@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from microdl._creation import as_tensor
 from microdl._dtype import float64
 from microdl._engine import is_tensor, reverse, switched, values_of
+from microdl._ops.creation import as_tensor
 from microdl._tensor import Tensor
 from microdl.autograd._reverse import as_tuple
 from microdl.autograd._transforms import filled, push_forward

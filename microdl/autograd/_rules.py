@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from microdl._creation import zeros
 from microdl._engine import array_of, is_tensor, wrap
 from microdl._engine.plan import Spec
 from microdl._errors import ShapeError
+from microdl._ops.creation import zeros
 from microdl._tensor import Tensor
 
 

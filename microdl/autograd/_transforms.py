@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from microdl._creation import zeros_like
 from microdl._engine import forward, is_tensor, reverse, state, switched
 from microdl._errors import DTypeError, ShapeError
+from microdl._ops.creation import zeros_like
 from microdl._ops.join import stack
 from microdl._tensor import Tensor
 from microdl.autograd._rules import alias_of

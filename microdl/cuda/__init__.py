@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from microdl import _dtype, _random
+from microdl import _dtype
 from microdl._device import DeviceLike
 from microdl._device import device as Device
 from microdl._errors import OutOfMemoryError
 from microdl._kernels import cuda as _cuda
-from microdl._legacy import TypedConstructor
+from microdl._ops import random
+from microdl._ops.legacy import TypedConstructor
 from microdl.cuda import amp
 
 if TYPE_CHECKING:
@@ -146,7 +147,7 @@ class Event:
 def manual_seed(seed: int) -> None:
     """With a GPU, `microdl.manual_seed`: one generator serves every device."""
     if is_available():
-        _random.manual_seed(seed)
+        random.manual_seed(seed)
 
 
 manual_seed_all = manual_seed

@@ -7,8 +7,8 @@ from itertools import groupby
 
 import numpy as np
 
-from microdl._creation import from_numpy, zeros_like
 from microdl._engine import no_grad
+from microdl._ops.creation import from_numpy, zeros_like
 from microdl._tensor import Tensor
 from microdl.distributed._job import current_job
 

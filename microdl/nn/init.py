@@ -7,11 +7,11 @@ import math
 import numpy as np
 
 from microdl import _dtype
-from microdl._creation import empty_like, from_numpy
 from microdl._engine import no_grad
 from microdl._errors import ShapeError
-from microdl._random import Generator
-from microdl._sampling import randn
+from microdl._ops.creation import empty_like, from_numpy
+from microdl._ops.random import Generator
+from microdl._ops.sampling import randn
 from microdl._tensor import Tensor
 from microdl.nn.functional._variants import check_rank
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Self
 
-from microdl._creation import empty
+from microdl._ops.creation import empty
 from microdl._tensor import Tensor
 
 __all__ = ["Buffer", "Parameter"]

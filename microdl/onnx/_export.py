@@ -9,11 +9,11 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from microdl._creation import arange
 from microdl._engine import is_tensor
 from microdl._errors import ShapeError
 from microdl._ops.compare import equal
-from microdl._random import get_rng_state
+from microdl._ops.creation import arange
+from microdl._ops.random import get_rng_state
 from microdl._summary import evaluating
 from microdl._tensor import Tensor
 from microdl._tree import leaves_of, rebuilt

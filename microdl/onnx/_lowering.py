@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from microdl._creation import zeros
 from microdl._engine import OPS, Fused, Op, values_of
+from microdl._ops.creation import zeros
 from microdl.ir import Graph, TensorSpec, trace
 from microdl.onnx import _general, _layers
 from microdl.onnx._builder import Builder, OnnxExporterError, Value

@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from microdl._creation import full_like, tensor, zeros_like
 from microdl._dtype import float32
 from microdl._engine import enable_grad, no_grad
 from microdl._errors import ShapeError
+from microdl._ops.creation import full_like, tensor, zeros_like
 from microdl._ops.updates import adam_update, descent_gradient, sgd_update
 from microdl._tensor import Tensor
 from microdl.optim.optimizer import Optimizer, Params

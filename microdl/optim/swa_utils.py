@@ -6,9 +6,9 @@ import copy
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from microdl._creation import tensor
 from microdl._device import DeviceLike
 from microdl._engine import no_grad
+from microdl._ops.creation import tensor
 from microdl._tensor import Tensor
 from microdl.nn.modules.batchnorm import _BatchNorm
 from microdl.nn.modules.module import Module

@@ -8,8 +8,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from microdl._creation import from_numpy
 from microdl._device import device
+from microdl._ops.creation import from_numpy
 from microdl._tensor import Tensor
 from microdl.serialization import _safetensors
 from microdl.serialization._files import atomic_write, reading

@@ -12,7 +12,7 @@ from typing import Any
 
 from microdl._device import DeviceLike
 from microdl._engine import enable_grad
-from microdl._random import get_rng_state, manual_seed, set_rng_state
+from microdl._ops.random import get_rng_state, manual_seed, set_rng_state
 from microdl._tensor import Tensor
 from microdl.distributed._job import current_job
 from microdl.distributed._tensors import broadcast_tensors

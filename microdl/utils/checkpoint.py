@@ -9,7 +9,7 @@ from typing import Any
 
 from microdl._engine import Node, is_tensor, state, switched
 from microdl._engine.graph import OpNode
-from microdl._random import get_rng_state, set_rng_state
+from microdl._ops.random import get_rng_state, set_rng_state
 from microdl._tensor import Tensor
 from microdl._tree import leaves_of
 

@@ -7,8 +7,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from microdl._creation import from_numpy
 from microdl._errors import ShapeError
+from microdl._ops.creation import from_numpy
 from microdl._ops.join import stack
 from microdl._tensor import Tensor
 from microdl.serialization._files import atomic_write

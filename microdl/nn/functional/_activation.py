@@ -11,7 +11,7 @@ from microdl._errors import DTypeError, ShapeError
 from microdl._ops import softmax as _softmax
 from microdl._ops.activation import elu, hardtanh, leaky_relu, relu, softplus
 from microdl._ops.compare import where
-from microdl._sampling import rand_like
+from microdl._ops.sampling import rand_like
 from microdl._tensor import Tensor
 from microdl.nn.functional._dropout import dropout
 from microdl.nn.functional._variants import in_place

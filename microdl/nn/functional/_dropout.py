@@ -6,7 +6,7 @@ import math
 
 from microdl._errors import ShapeError
 from microdl._ops.dropout import drop
-from microdl._random import default_generator
+from microdl._ops.random import default_generator
 from microdl._tensor import Tensor
 from microdl.nn.functional._variants import by_rank, check_rank
 

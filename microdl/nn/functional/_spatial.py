@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from microdl._creation import arange
 from microdl._errors import ShapeError
+from microdl._ops.creation import arange
 from microdl._ops.join import constant_pad
 from microdl._ops.resample import edge_pad, interpolate
 from microdl._size import Ints, Shape, per_axis

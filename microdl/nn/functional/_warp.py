@@ -6,10 +6,10 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from microdl._creation import arange, linspace, ones_like
 from microdl._dtype import HALF_TYPES
 from microdl._errors import DTypeError, ShapeError
 from microdl._ops.activation import hardtanh
+from microdl._ops.creation import arange, linspace, ones_like
 from microdl._ops.join import constant_pad, meshgrid, stack
 from microdl._size import integers
 from microdl._tensor import Tensor

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from microdl._creation import empty
 from microdl._device import DeviceLike
 from microdl._dtype import dtype as DType
+from microdl._ops.creation import empty
 from microdl._tensor import Tensor
 from microdl.nn import functional as F
 from microdl.nn import init as _init

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from microdl import _dtype
-from microdl._creation import ones, zeros
 from microdl._device import DeviceLike
+from microdl._ops.creation import ones, zeros
 from microdl._tensor import Tensor
 from microdl.nn import functional as F
 from microdl.nn.functional._variants import check_rank

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from microdl import _dtype
-from microdl._creation import empty_like
 from microdl._device import DeviceLike
 from microdl._engine import no_grad, state
 from microdl._errors import DTypeError
 from microdl._ops.copying import parse_destination
+from microdl._ops.creation import empty_like
 from microdl._ops.history import RemovableHandle
 from microdl._tensor import Tensor
 from microdl.nn.modules import _loading

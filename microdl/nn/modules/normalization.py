@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from microdl._creation import ones, zeros
 from microdl._device import DeviceLike
 from microdl._dtype import dtype as DType
 from microdl._errors import ShapeError
+from microdl._ops.creation import ones, zeros
 from microdl._size import Shape, integers
 from microdl._tensor import Tensor
 from microdl.nn import functional as F

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Self
 
-from microdl._creation import empty
 from microdl._device import DeviceLike
 from microdl._dtype import dtype as DType
 from microdl._errors import ShapeError
+from microdl._ops.creation import empty
 from microdl._tensor import Tensor
 from microdl.nn import functional as F
 from microdl.nn import init

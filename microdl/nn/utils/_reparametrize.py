@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from microdl._engine import no_grad
 from microdl._ops.reduce import norm
-from microdl._sampling import randn
+from microdl._ops.sampling import randn
 from microdl._size import axis_of
 from microdl._tensor import Tensor
 from microdl.nn.functional import normalize

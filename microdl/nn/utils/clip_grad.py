@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
-from microdl._creation import zeros
 from microdl._engine import no_grad
+from microdl._ops.creation import zeros
 from microdl._ops.join import stack
 from microdl._tensor import Tensor
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from microdl._creation import as_tensor, from_numpy
 from microdl._errors import DTypeError, ShapeError
+from microdl._ops.creation import as_tensor, from_numpy
 from microdl._ops.join import stack
 from microdl._tensor import Tensor
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from microdl._random import Generator, default_generator, get_rng_state, set_rng_state
+from microdl._ops.random import Generator, default_generator, get_rng_state, set_rng_state
 
 
 def numpy_generator(generator: Generator | None = None) -> np.random.Generator:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from itertools import count, islice
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
-from microdl import _random
+from microdl._ops import random as _random
 from microdl.utils.data import _workers
 from microdl.utils.data._collate import Columns, default_collate, default_convert, fetch
 from microdl.utils.data._seeding import derive_seed, numpy_generator, seeded

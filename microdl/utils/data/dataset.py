@@ -8,9 +8,9 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from microdl._creation import from_numpy
 from microdl._errors import ShapeError
-from microdl._random import Generator
+from microdl._ops.creation import from_numpy
+from microdl._ops.random import Generator
 from microdl._tensor import Tensor
 from microdl.utils.data._collate import Columns, fetch
 from microdl.utils.data._seeding import numpy_generator

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from microdl._random import Generator
+from microdl._ops.random import Generator
 from microdl._tensor import Tensor
 from microdl.utils.data._seeding import numpy_generator
 

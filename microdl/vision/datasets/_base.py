@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from microdl._creation import from_numpy
 from microdl._errors import DTypeError, ShapeError
+from microdl._ops.creation import from_numpy
 from microdl._tensor import Tensor
 from microdl.utils.data import Dataset
 from microdl.utils.data._collate import Columns

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from microdl._creation import from_numpy
+from microdl._ops.creation import from_numpy
 from microdl._tensor import Tensor
 from microdl.serialization._files import FileFormatError, reading
 from microdl.vision.datasets._base import Transform

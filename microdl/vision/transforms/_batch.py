@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from microdl._creation import from_numpy
+from microdl._ops.creation import from_numpy
 from microdl._tensor import Tensor
 from microdl.nn.modules.module import Module
 from microdl.vision.transforms._pixels import planes_of

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from microdl._creation import from_numpy
 from microdl._dtype import get_default_dtype
 from microdl._errors import DTypeError, ShapeError
+from microdl._ops.creation import from_numpy
 from microdl._tensor import Tensor
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from microdl._creation import from_numpy
 from microdl._errors import ShapeError
+from microdl._ops.creation import from_numpy
 from microdl._tensor import Tensor
 from microdl.utils.data._seeding import numpy_generator
 from microdl.vision.transforms import functional as F

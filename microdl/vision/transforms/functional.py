@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from microdl._creation import from_numpy
 from microdl._errors import DTypeError, ShapeError
+from microdl._ops.creation import from_numpy
 from microdl._tensor import Tensor
 from microdl.nn.functional import interpolate
 from microdl.vision.transforms._pixels import (

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from microdl import _dtype
-from microdl._creation import as_tensor, empty, tensor
 from microdl._device import DeviceLike
 from microdl._engine import Variable, is_tensor
+from microdl._ops.creation import as_tensor, empty, tensor
 from microdl._size import Size, integers
 
 if TYPE_CHECKING:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from microdl import _dtype
-from microdl._creation import as_tensor, sparse_coo
 from microdl._device import DeviceLike
 from microdl._errors import ShapeError
+from microdl._ops.creation import as_tensor, sparse_coo
 from microdl._size import Size, integers
-from microdl._tensor import Tensor
+
+if TYPE_CHECKING:
+    from microdl._tensor import Tensor
 
 __all__ = ["sparse_coo_tensor"]
 

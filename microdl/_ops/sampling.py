@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 
 from microdl import _dtype
-from microdl._creation import Options, build, like, sizes_of
 from microdl._engine import is_tensor, values_of
 from microdl._errors import DTypeError, ShapeError
 from microdl._ops.conventions import public
-from microdl._random import Generator, default_generator
+from microdl._ops.creation import Options, build, like, sizes_of
+from microdl._ops.random import Generator, default_generator
 from microdl._size import Shape, broadcast, integers
 
 if TYPE_CHECKING:
