@@ -1,13 +1,14 @@
 """Downloads, from a server on the loopback interface. A mirror's first path segment says how it behaves."""
 
 import hashlib
+import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from microdl.utils import _download
 from microdl.vision import datasets
-from microdl.vision.datasets import _published
 from tests.vision.files import cifar_files, mnist_files, tar, write
 
 ARCHIVE = "cifar-10-python.tar.gz"
@@ -39,7 +40,7 @@ def serve(monkeypatch):
     server.requested = []
     threading.Thread(target=server.serve_forever, args=(0.01,)).start()
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(_published, "TIMEOUT", 1)
+    monkeypatch.setattr(_download, "TIMEOUT", 1)
 
     def serve(kind, behaviours):
         monkeypatch.setattr(kind, "mirrors", [f"http://127.0.0.1:{server.server_port}/{each}/" for each in behaviours])
@@ -91,3 +92,23 @@ def test_only_a_cut_off_file_is_fetched_again(serve, tmp_path, kind, folder, nam
     kind(tmp_path, download=True)
     assert requested == [name]
     assert (tmp_path / folder / name).read_bytes() == FILES[name]
+
+
+@pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o007, 0o660)])
+def test_a_download_has_the_permissions_of_any_new_file(serve, tmp_path, umask, mode):
+    serve(datasets.CIFAR10, ["good"])
+    previous = os.umask(umask)
+    try:
+        datasets.CIFAR10(tmp_path, download=True)
+    finally:
+        os.umask(previous)
+    assert (tmp_path / ARCHIVE).stat().st_mode & 0o777 == mode
+
+
+@pytest.mark.parametrize("checksum", [None, "sha256:" + hashlib.sha256(FILES[ARCHIVE]).hexdigest()[:8]])
+def test_a_short_checksum_or_none(serve, tmp_path, checksum):
+    requested = serve(datasets.CIFAR10, ["half", "good"])
+    for _ in range(2):
+        path = _download.download([mirror + ARCHIVE for mirror in datasets.CIFAR10.mirrors], tmp_path / "a", checksum)
+    assert path.read_bytes() == FILES[ARCHIVE]
+    assert len(requested) == 2

@@ -8,9 +8,8 @@ from typing import IO, Any, ClassVar, TypeVar
 import numpy as np
 
 from microdl.serialization._files import FileFormatError
+from microdl.utils._download import DownloadError, download
 from microdl.vision.datasets._base import ImageArray, Transform
-
-TIMEOUT = 20  # seconds of silence after which a mirror is given up
 
 _Result = TypeVar("_Result")
 
@@ -59,22 +58,11 @@ class PublishedDataset(ImageArray):
         return self.resources
 
     def _download(self, root: Path) -> None:
-        import pooch
-
         for name, md5 in self._downloads(root):
-            failures = []
-            for mirror in self.mirrors:
-                # pooch writes to a temporary name, and renames only a file whose checksum is right.
-                downloader = pooch.HTTPDownloader(progressbar=True, timeout=TIMEOUT)
-                try:
-                    pooch.retrieve(
-                        mirror + name, f"md5:{md5}", name, self._download_folder(root), downloader=downloader
-                    )
-                    break
-                except (OSError, ValueError) as error:  # from requests, and for a wrong checksum
-                    failures.append(f"  {mirror}{name}: {error}\n")
-            else:
-                raise RuntimeError(f"cannot download {name}:\n{''.join(failures)}Instead, {self._manual_advice(root)}")
+            try:
+                download([mirror + name for mirror in self.mirrors], self._download_folder(root) / name, f"md5:{md5}")
+            except DownloadError as error:
+                raise DownloadError(f"{error}\nInstead, {self._manual_advice(root)}") from None
 
     def _manual_advice(self, root: Path) -> str:
         names = ", ".join(name for name, _ in self.resources)
