@@ -11,7 +11,6 @@ from microdl._dtype import *
 from microdl._engine.kinds import result_type
 from microdl._engine.state import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
 from microdl._engine.variable import is_tensor
-from microdl._missing import missing as _no_such_name
 from microdl._ops.activation import relu
 from microdl._ops.arithmetic import *
 from microdl._ops.compare import *
@@ -36,7 +35,6 @@ from microdl._ops.subscript import index_put
 from microdl._ops.transcendental import *
 from microdl._ops.views import *
 from microdl._size import Size
-from microdl._switches import *
 from microdl._tensor import Tensor
 
 if _TYPE_CHECKING:
@@ -58,11 +56,12 @@ if _TYPE_CHECKING:
         utils,
         vision,
     )
-    from microdl._config import get_num_threads, set_num_threads, show_config
-    from microdl._profile import profile
-    from microdl._summary import summary
+    from microdl._compat.switches import *
     from microdl.amp import GradScaler, autocast
     from microdl.autograd._anomaly import is_anomaly_enabled
+    from microdl.backends._config import get_num_threads, set_num_threads, show_config
+    from microdl.ir._profile import profile
+    from microdl.ir._summary import summary
     from microdl.nn.functional import conv1d, conv2d, conv3d, cosine_similarity, pairwise_distance
     from microdl.serialization import load, save
     from microdl.training import Trainer
@@ -79,32 +78,33 @@ _LAZY_MODULES = [
     "accelerator", "amp", "autograd", "backends", "cuda", "func", "ir", "linalg", "mps", "nn", "onnx", "optim",
     "serialization", "training", "utils", "vision",
 ]  # fmt: skip
-_LAZY_NAMES = {  # each with the module that it comes from
-    "get_num_threads": "_config",
-    "set_num_threads": "_config",
-    "show_config": "_config",
-    "profile": "_profile",
-    "summary": "_summary",
-    "Trainer": "training",
-    "GradScaler": "amp",
-    "autocast": "amp",
-    "is_anomaly_enabled": "autograd._anomaly",
-    **dict.fromkeys(["conv1d", "conv2d", "conv3d", "cosine_similarity", "pairwise_distance"], "nn.functional"),
-    "load": "serialization",
-    "save": "serialization",
+_LAZY_NAMES = {
+    name: module
+    for module, names in {
+        "_compat.advice": "_missing_name",
+        "_compat.switches": "compile set_float32_matmul_precision set_num_interop_threads use_deterministic_algorithms",
+        "amp": "GradScaler autocast",
+        "autograd._anomaly": "is_anomaly_enabled",
+        "backends._config": "get_num_threads set_num_threads show_config",
+        "ir._profile": "profile",
+        "ir._summary": "summary",
+        "nn.functional": "conv1d conv2d conv3d cosine_similarity pairwise_distance",
+        "serialization": "load save",
+        "training": "Trainer",
+    }.items()
+    for name in names.split()
 }
 
-__all__ = sorted([*(name for name in globals() if not name.startswith("_")), *_LAZY_MODULES, *_LAZY_NAMES])
+if not _TYPE_CHECKING:  # a type checker that saw these would accept any misspelt name
+    __all__ = sorted(name for name in [*globals(), *_LAZY_MODULES, *_LAZY_NAMES] if not name.startswith("_"))
 
-
-def __getattr__(name: str) -> _Any:
-    if name in _LAZY_MODULES:
-        return _importlib.import_module(f"microdl.{name}")
-    if name in _LAZY_NAMES:
+    def __getattr__(name: str) -> _Any:
+        if name in _LAZY_MODULES:
+            return _importlib.import_module(f"microdl.{name}")
+        if name not in _LAZY_NAMES:
+            raise __getattr__("_missing_name")(__name__, name)
         globals()[name] = getattr(_importlib.import_module(f"microdl.{_LAZY_NAMES[name]}"), name)
         return globals()[name]
-    raise _no_such_name(__name__, name)
 
-
-def __dir__() -> list[str]:
-    return __all__
+    def __dir__() -> list[str]:
+        return __all__

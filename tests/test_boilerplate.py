@@ -1,12 +1,13 @@
 """The switches and names that PyTorch scripts touch before they get to work."""
 
 import fnmatch
-import importlib
+import importlib.util
 
 import pytest
 
 import microdl
-from microdl import _missing, nn
+from microdl import nn
+from microdl._compat.advice import _ADVICE
 
 
 def test_device_queries_agree_with_one_another():
@@ -53,8 +54,6 @@ def test_speed_switches_leave_a_training_step_as_it_was():
         (microdl, "hub", "microdl.load"),
         (nn, "LazyLinear", "input size"),
         (nn.functional, "upsample_nearest", "interpolate"),
-        (microdl.vision.models, "vgg16", "change its imports"),
-        (microdl.optim, "RAdam", "subclass Optimizer"),
         (nn, "Nonsense", "has no attribute 'Nonsense'$"),
     ],
 )
@@ -65,20 +64,11 @@ def test_a_missing_name_comes_with_advice(module, name, advice):
 
 
 def test_no_advice_is_for_a_name_that_exists():
-    for module, advice in _missing._ADVICE.items():
+    for module, advice in _ADVICE.items():
         names = importlib.import_module(module).__all__
         assert [name for patterns in advice for each in patterns.split() for name in fnmatch.filter(names, each)] == []
 
 
-@pytest.mark.parametrize(
-    ("statement", "advice"),
-    [
-        ("import microdl.multiprocessing as mp", "mpiexec"),
-        ("from microdl.utils.tensorboard import SummaryWriter", "CSVLogger"),
-        ("from microdl.nn import LSTM", "Conv1d"),
-        ("from microdl.nn import Nonsense", "cannot import name 'Nonsense'"),
-    ],
-)
-def test_a_failed_import_comes_with_advice(statement, advice):
-    with pytest.raises(ImportError, match=advice):
-        exec(statement)
+@pytest.mark.parametrize("name", ["microdl.export", "microdl.jit", "microdl.nn.LazyLinear"])
+def test_asking_whether_a_module_exists_does_not_raise(name):
+    assert importlib.util.find_spec(name) is None

@@ -1,6 +1,6 @@
 """Layers, losses and the Module that models are built from."""
 
-from microdl import _missing
+from microdl._errors import explain_missing_names
 from microdl.nn import functional, grad, init, modules, parallel, tf, utils
 from microdl.nn.modules import *
 from microdl.nn.parallel import DataParallel
@@ -9,4 +9,4 @@ from microdl.nn.parameter import Buffer, Parameter
 __all__ = sorted(
     ["Buffer", "DataParallel", "Parameter", "functional", "grad", "init", "parallel", "tf", "utils", *modules.__all__]
 )
-__getattr__ = _missing.reporter(__name__)
+explain_missing_names(__name__)

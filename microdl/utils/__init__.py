@@ -1,7 +1,7 @@
 """Utilities around training: `data` loads it in batches, and `checkpoint` saves memory."""
 
-from microdl import _missing
+from microdl._errors import explain_missing_names
 from microdl.utils import checkpoint, data
 
 __all__ = ["checkpoint", "data"]
-__getattr__ = _missing.reporter(__name__)
+explain_missing_names(__name__)
