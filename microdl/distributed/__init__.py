@@ -15,7 +15,7 @@ from typing import Any
 from microdl._engine import no_grad
 from microdl._errors import ShapeError
 from microdl._tensor import Tensor
-from microdl.distributed._job import Job, current_job, is_connected
+from microdl.distributed._job import World, current_job, is_connected
 from microdl.distributed._tensors import broadcast_tensors, reduce_tensors
 
 __all__ = [
@@ -68,18 +68,20 @@ def init_process_group(
     """Join the ranks that the launcher started, and set RANK, LOCAL_RANK and WORLD_SIZE in the environment.
 
     The transport is MPI and the launcher introduces the ranks, so `backend`, `init_method`, `group_name` and
-    `device_id` have no effect. With a `timeout`, a rank that waits longer for the others raises.
+    `device_id` have no effect. The ranks have `timeout`, or 30 minutes, to get here. With a `timeout`, a rank that
+    later waits longer for the others raises.
     """
     global _initialized
     if store is not None or pg_options is not None:
         raise NotImplementedError("init_process_group: store and pg_options are not supported; mpiexec sets up the job")
-    job = current_job()
+    seconds = None if timeout is None else timeout.total_seconds()
+    job = current_job(seconds)
     if world_size not in (-1, job.size) or rank not in (-1, job.rank):
         raise RuntimeError(
             f"init_process_group was told rank {rank} of {world_size}, but this is rank {job.rank} of {job.size}: "
             "start the script with `mpiexec -n RANKS python ...`"
         )
-    job.timeout = None if timeout is None else timeout.total_seconds()
+    job.timeout = seconds
     os.environ.update(RANK=str(job.rank), LOCAL_RANK=str(job.local_rank), WORLD_SIZE=str(job.size))
     _initialized = True
 
@@ -189,7 +191,7 @@ def broadcast_object_list(object_list: list[Any], src: int = 0, group: None = No
     object_list[:] = _job_of(group, src).share(object_list, "broadcast_object_list", src)
 
 
-def _job_of(group: None, rank: int = 0) -> Job:
+def _job_of(group: None, rank: int = 0) -> World:
     if group is not None:
         raise NotImplementedError("process groups are not supported: every collective spans all ranks")
     job = current_job()

@@ -7,27 +7,26 @@ A rank that has strayed or left early thus turns into an error on all of them, w
 from __future__ import annotations
 
 import atexit
-import functools
 import os
-import signal
 import sys
 import time
 from types import TracebackType
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from microdl._kernels.cpu.machine import default_threads
 from microdl._kernels.cpu.runtime import get_num_threads, set_num_threads
+from microdl.distributed._launcher import Launch, announced_launch
+from microdl.distributed._watchdog import watched
 
-# Where launchers announce the number of ranks. Slurm comes last, because mpiexec may run inside one of its steps.
-_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+_CONNECT_SECONDS = 30 * 60  # PyTorch's default
 _PURPOSE_BYTES = 160
 _SPIN_SECONDS = 1e-3  # how long a waiting rank polls before it starts to sleep between polls
 
 
-class Job:
-    """A job of one process, in which every collective is trivial."""
+class World:
+    """All the ranks. This one is a single process, in which every collective is trivial."""
 
     rank = local_rank = 0
     size = 1
@@ -51,24 +50,26 @@ class Job:
         """Overwrite a contiguous array with that of rank `source`."""
 
 
-class _MpiJob(Job):
-    def __init__(self, announced: int) -> None:
+class _MpiWorld(World):
+    def __init__(self, launch: Launch) -> None:
         try:
             from mpi4py import MPI
         except (ImportError, RuntimeError) as error:  # RuntimeError: mpi4py found no MPI library
             raise RuntimeError(
-                f"a launcher started {announced} processes, but MPI cannot be loaded: "
+                f"a launcher started {launch}, but MPI cannot be loaded: "
                 f"pip install mpi4py, and mpich too if the system has no MPI ({error})"
             ) from error
         self._mpi, self._world = MPI, MPI.COMM_WORLD.Dup()  # a channel apart from the user's own messages
         self.rank, self.size = self._world.rank, self._world.size
-        if self.size != announced:
+        if launch.size not in (None, self.size) or (launch.rank or 0) >= self.size:
             raise RuntimeError(
-                f"a launcher started {announced} processes, but MPI connects {self.size}: "
+                f"a launcher started {launch}, but MPI connects {self.size}: "
                 f"use the mpiexec that belongs to mpi4py's library, {MPI.get_vendor()[0]}"
             )
         self._share_cores()
-        atexit.register(self._leave, os.getpid())
+        self._process, self._report = os.getpid(), sys.excepthook
+        sys.excepthook = self._abort
+        atexit.register(self._leave)
 
     def meet(self, purpose: str) -> None:
         mine = np.array([purpose.encode()], f"S{_PURPOSE_BYTES}")
@@ -110,70 +111,43 @@ class _MpiJob(Job):
         if "OMP_NUM_THREADS" not in os.environ and get_num_threads() == default_threads():
             set_num_threads(max(1, get_num_threads() // rivals))
 
-    def _leave(self, process: int) -> None:
-        if os.getpid() != process or self._mpi.Is_finalized():  # a forked child is no rank
+    def _leave(self) -> None:
+        if os.getpid() != self._process or self._mpi.Is_finalized():  # a forked child is no rank
             return
         self.timeout = None
         try:
             self.meet("the end of the script")
         except RuntimeError as error:
-            sys.excepthook(type(error), error, None)
-            _end_job()
+            self._abort(type(error), error, None)
+
+    def _abort(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        """Report an uncaught exception, and bring every rank down."""
+        try:
+            self._report(kind, error, trace)
+        finally:
+            if os.getpid() == self._process and not self._mpi.Is_finalized():
+                sys.stdout.flush()
+                sys.stderr.flush()
+                time.sleep(0.1)  # the launcher drops whatever output it has not yet passed on
+                self._world.Abort(1)
 
 
-def _announced_size() -> int:
-    """The number of processes that a launcher says it started; 1 with no launcher."""
-    if "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun: MPI will not connect these, and the error says so
-        return int(os.environ.get("WORLD_SIZE", 1))
-    return next((int(os.environ[name]) for name in _SIZE_VARIABLES if name in os.environ), 1)
+_world: World | None = None
 
 
-@functools.cache
-def current_job() -> Job:
-    """The job this process belongs to. Under a launcher, the first call connects to the other ranks."""
-    announced = _announced_size()
-    return _MpiJob(announced) if announced > 1 else Job()
+def current_job(timeout: float | None = None) -> World:
+    """The ranks that this process belongs to. Under a launcher, the first call connects them, within `timeout`."""
+    global _world
+    if _world is None:
+        launch = announced_launch()
+        if launch.size == 1:
+            _world = World()
+        else:
+            with watched(timeout or _CONNECT_SECONDS):
+                _world = _MpiWorld(launch)
+    return _world
 
 
 def is_connected() -> bool:
     """Whether this process has joined other ranks."""
-    return current_job.cache_info().currsize > 0 and current_job().size > 1
-
-
-def _end_job() -> None:
-    """Bring every rank down."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    time.sleep(0.1)  # the launcher drops whatever output it has not yet passed on
-    job = current_job() if is_connected() else None
-    if isinstance(job, _MpiJob):
-        job._world.Abort(1)
-    # Before MPI starts, a launcher takes only death by a signal as a fault; after an exit, the rest wait for ever.
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
-def _end_job_on_errors() -> None:
-    """Make an uncaught exception end the job, and a failing `sys.exit` that comes before the ranks can meet."""
-    report, leave, process = sys.excepthook, sys.exit, os.getpid()
-
-    def report_and_end(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        try:
-            report(kind, error, trace)
-        finally:
-            if os.getpid() == process:
-                _end_job()
-
-    def end_if_alone() -> None:
-        if os.getpid() == process and not is_connected():
-            _end_job()
-
-    def note_and_leave(status: Any = None, /) -> NoReturn:  # an exit handler cannot learn the status in any other way
-        if status:
-            atexit.register(end_if_alone)
-        leave(status)
-
-    sys.excepthook, sys.exit = report_and_end, note_and_leave
-
-
-if _announced_size() > 1:  # at import, because a rank may fail before it first needs the others
-    _end_job_on_errors()
+    return _world is not None and _world.size > 1

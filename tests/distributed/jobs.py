@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
@@ -136,6 +137,10 @@ def threads(folder):
     return {"threads": microdl.get_num_threads()}
 
 
+def place(folder):
+    return [distributed.get_rank(), distributed.get_world_size()]
+
+
 def faulty(folder, fault=lambda: None):
     trainer = rich_run(folder, [AtStep(3, fault)] if distributed.get_rank() == 1 else [])
     return trainer.model.state_dict()
@@ -167,6 +172,12 @@ def early_exit(folder):
     if is_rank_1_before_connecting():
         sys.exit("no data on this machine")
     distributed.barrier()
+
+
+def never_connecting(folder):
+    if is_rank_1_before_connecting():
+        time.sleep(600)
+    distributed.init_process_group(timeout=timedelta(seconds=0.5))
 
 
 def is_rank_1_before_connecting():

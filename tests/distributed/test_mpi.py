@@ -11,6 +11,7 @@ import pytest
 
 import microdl
 from microdl import distributed, nn
+from microdl.distributed._launcher import announced_launch
 from tests.distributed import jobs
 from tests.training.runs import assert_same_weights, linear
 
@@ -23,11 +24,11 @@ TCP = {"MPIR_CVAR_NOLOCAL": "1", "MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "
 RUNS = ["trainer_run", "ready_made_batches", "own_uneven_data", "hand_written_loop", "joined_loop", "collectives"]
 
 
-def launch(folder, ranks, names, **variables):
+def launch(folder, ranks, names, options=(), **variables):
     """Run a job. One that hangs fails by the timeout, which the launcher applies too, so that no rank is left."""
     environment = os.environ | LOOPBACK | {"MPIEXEC_TIMEOUT": "130"} | variables
     environment.pop("OMP_NUM_THREADS", None)
-    command = [MPIEXEC, "-n", str(ranks), sys.executable, "-m", "tests.distributed.jobs", folder, *names]
+    command = [MPIEXEC, *options, "-n", str(ranks), sys.executable, "-m", "tests.distributed.jobs", folder, *names]
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=120)
 
 
@@ -106,6 +107,7 @@ def test_other_faults_end_the_job(fault, message, tmp_path):
     [
         ("import sys; sys.modules['mpi4py'] = None", "PMI_SIZE", "pip install mpi4py"),
         pytest.param("", "OMPI_COMM_WORLD_SIZE", "started 2 processes, but MPI connects 1", marks=needs_mpi),
+        pytest.param("", "PALS_RANKID", "as rank 2, but MPI connects 1", marks=needs_mpi),
     ],
 )
 def test_a_launcher_that_cannot_connect_its_processes_is_an_error(prelude, variable, message):
@@ -114,6 +116,55 @@ def test_a_launcher_that_cannot_connect_its_processes_is_an_error(prelude, varia
     job = subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=environment, capture_output=True, text=True)
     assert job.returncode != 0
     assert message in job.stderr
+
+
+@needs_mpi
+def test_a_launcher_that_does_not_tell_the_size(tmp_path):
+    job = launch(tmp_path, 2, ["place"], options=["-pmi-port"])
+    assert [result["place"] for result in results_of(job, tmp_path, 2)] == [[0, 2], [1, 2]]
+
+
+@needs_mpi
+def test_a_rank_that_never_comes_is_not_waited_for(tmp_path):
+    job = launch(tmp_path, 2, ["never_connecting"])
+    assert job.returncode != 0
+    assert "did not join the MPI job in 0.5 s" in job.stderr
+
+
+SHELL = "SLURM_PTY_PORT=1 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=4"
+
+
+@pytest.mark.parametrize(
+    ("variables", "size"),
+    [
+        ("", 1),
+        ("SLURM_PROCID=0 SLURM_NTASKS=4", 1),  # a batch script
+        ("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=4", 4),
+        ("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 PMIX_RANK=0 PMIX_NAMESPACE=slurm.pmix.7.0", 1),
+        ("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 PMI_SIZE=1 PMI_ID=0", None),
+        ("PMIX_RANK=0", None),
+        ("PALS_RANKID=0", None),
+        (SHELL, 1),
+        (f"{SHELL} PMI_RANK=0 PMI_SIZE=4", 1),
+        (f"{SHELL} PMIX_RANK=0 PMIX_NAMESPACE=slurm.pmix.7.0", 1),
+        (f"{SHELL} PMI_RANK=0 PMI_SIZE=4 MPI_LOCALNRANKS=4", 4),  # mpiexec, typed into that shell
+        (f"{SHELL} OMPI_COMM_WORLD_SIZE=2", 2),
+        (f"{SHELL} SLURM_TASK_PID=OURS", 4),  # and srun
+        (f"{SHELL} SLURM_PROCID=1", 4),
+    ],
+)
+def test_which_environments_are_a_job(variables, size, monkeypatch):
+    settings = variables.replace("OURS", str(os.getpid())).split()
+    monkeypatch.setattr(os, "environ", dict(setting.split("=") for setting in settings))
+    assert announced_launch().size == size
+
+
+def test_importing_under_a_launcher_changes_nothing():
+    script = """import sys
+before = sys.exit, sys.excepthook
+import microdl.distributed, microdl.training
+sys.exit(3 if before == (sys.exit, sys.excepthook) else 4)"""
+    assert subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=os.environ | {"PMI_SIZE": "2"}).returncode == 3
 
 
 def test_without_a_launcher_there_is_one_rank(alone):
