@@ -6,6 +6,7 @@ for each instruction set and linked in. CONTRIBUTING.md and docs/kernels.md say 
 
 import os
 import platform
+import re
 import shlex
 import sys
 import tempfile
@@ -18,7 +19,6 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, LinkError
 
 KERNELS = Path("microdl/_kernels/cpu")
-HEADERS = sorted(KERNELS.glob("simd/*.h"))
 USER_FLAGS = shlex.split(os.environ.get("CXXFLAGS", ""))  # repeated after ours, so that they win
 FLAGS = ["-std=c++17", "-O2", "-g0", "-fvisibility=hidden", *USER_FLAGS]
 SIMD_FLAGS = ["-O3", "-fno-wrapv", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing", "-Wno-psabi"]
@@ -53,6 +53,13 @@ and install microdl again.
 """
 
 
+def with_headers(source):
+    """A C++ file and the headers beside it that it includes, directly or not."""
+    names = re.findall(r'^#include "(.+)"', source.read_text(), re.MULTILINE)
+    headers = [source.parent / name for name in names if (source.parent / name).exists()]
+    return {source}.union(*map(with_headers, headers))
+
+
 class BuildKernels(build_ext):
     """Adds the SIMD objects and OpenMP to the extensions that need them."""
 
@@ -65,6 +72,7 @@ class BuildKernels(build_ext):
         source = KERNELS / "simd" / f"{name}.cpp"
         if source.exists():
             extension.extra_objects = [self.compile_simd(source, isa) for isa in INSTRUCTION_SETS]
+        extension.depends = [*map(str, with_headers(Path(extension.sources[0]))), *extension.extra_objects]
         if name == "runtime":  # the only module with a parallel loop
             compile_flags, extension.extra_link_args = self.find_openmp()
             extension.extra_compile_args = FLAGS + compile_flags
@@ -74,7 +82,7 @@ class BuildKernels(build_ext):
         flags = [*FLAGS, *SIMD_FLAGS, *USER_FLAGS, f"-DISA={isa}", *INSTRUCTION_SETS[isa]]
         folder = os.path.join(self.build_temp, isa)
         (target,) = self.compiler.object_filenames([str(source)], output_dir=folder)
-        edited = max(map(os.path.getmtime, [source, *HEADERS, "setup.py"]))
+        edited = max(map(os.path.getmtime, [*with_headers(source), "setup.py"]))
         if self.force or not os.path.exists(target) or os.path.getmtime(target) < edited:
             self.compiler.compile([str(source)], output_dir=folder, extra_postargs=flags)
         return target
@@ -105,7 +113,7 @@ def extension(source):
         include_dirs=[str(KERNELS), numpy.get_include()],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION"), ("EMULATE_AVX512", str(int(EMULATE_AVX512)))],
         extra_compile_args=FLAGS,
-        depends=[str(path) for path in (*HEADERS, *KERNELS.glob(f"simd/{source.stem}.cpp"))],
+        depends=[*map(str, KERNELS.glob("simd/*.h"))],  # for Cython to copy; each is built against those it includes
     )
 
 
