@@ -4,6 +4,7 @@ cimport numpy as cnp
 cdef class Block:
     cdef char* data
     cdef size_t size
+    cdef bint pooled
 
 
 cdef Block take(size_t size)
