@@ -8,6 +8,7 @@ import re
 import signal
 import subprocess
 import sys
+import tracemalloc
 from argparse import Namespace
 from collections import Counter, OrderedDict
 from pathlib import Path
@@ -231,3 +232,50 @@ def test_overwriting_keeps_links_and_permissions(tmp_path):
     microdl.save("new", tmp_path / "latest")
     assert microdl.load(tmp_path / "w") == "new"
     assert (tmp_path / "w").stat().st_mode & 0o777 == 0o600
+
+
+def peak_of(action):
+    tracemalloc.start()
+    try:
+        action()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_saving_and_loading_take_no_second_copy(tmp_path):
+    tensor = microdl.arange(2.0**22).reshape(2**11, -1).t()
+    assert peak_of(lambda: microdl.save(tensor, tmp_path / "w")) < tensor.nbytes / 4
+    assert peak_of(lambda: microdl.load(tmp_path / "w")) < tensor.nbytes * 1.25
+    assert microdl.equal(microdl.load(tmp_path / "w"), tensor)
+
+    def refused():
+        with pytest.raises(RuntimeError, match="cut off"):
+            microdl.load(tmp_path / "w")
+
+    os.truncate(tmp_path / "w", tensor.nbytes)
+    assert peak_of(refused) < 2**20
+
+
+@pytest.mark.parametrize("fault", [MemoryError(), OSError(errno.EIO, "Input/output error")])
+def test_a_fault_of_the_machine_is_not_called_damage(fault):
+    class Failing(io.BytesIO):
+        def read(self, count):
+            if self.tell():
+                raise fault
+            return super().read(count)
+
+    with pytest.raises(type(fault)):
+        microdl.load(Failing(saved(microdl.ones(2))))
+
+
+def test_a_big_endian_array_keeps_its_values():
+    assert round_trip(np.arange(3, dtype=">f4")).tolist() == [0, 1, 2]
+
+
+def test_a_state_dict_keeps_its_modules_versions():
+    inner, outer = OrderedDict(), OrderedDict(plain=OrderedDict())
+    inner._metadata, outer._metadata, outer["inner"] = OrderedDict(a={"version": 2}), {"": {"version": 3}}, inner
+    loaded = round_trip(outer)
+    assert (loaded._metadata, loaded["inner"]._metadata) == (outer._metadata, inner._metadata)
+    assert not hasattr(loaded["plain"], "_metadata")
