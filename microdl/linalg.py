@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from microdl import _dtype, _missing
-from microdl._errors import ShapeError
+from microdl import _dtype
+from microdl._errors import ShapeError, explain_missing_names
 from microdl._ops import matmul as _products
 from microdl._ops.conventions import public
 from microdl._ops.linalg import LinAlgError, cholesky, det, pseudo_inverse
@@ -16,7 +16,7 @@ from microdl._size import Dims, axes_of
 from microdl._tensor import Tensor
 
 __all__ = ["LinAlgError", "cholesky", "cross", "det", "eigh", "inv", "matmul", "norm", "pinv", "vector_norm"]
-__getattr__ = _missing.reporter(__name__)
+explain_missing_names(__name__)
 
 
 class _Eigen(NamedTuple):

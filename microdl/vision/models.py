@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from microdl import _missing, nn
+from microdl import nn
+from microdl._errors import explain_missing_names
 from microdl._tensor import Tensor
 
 __all__ = ["BasicBlock", "Bottleneck", "ResNet", "resnet9", "resnet18", "resnet34", "resnet50"]
-__getattr__ = _missing.reporter(__name__)
+explain_missing_names(__name__)
 
 NormLayer = Callable[[int], nn.Module]
 

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import re
 import warnings
 
 import numpy as np
@@ -177,11 +178,13 @@ def test_layer_agrees_with_pytorch(name, args, options, arrays, device):
 
 def test_every_layer_has_a_row():
     containers = {"Module", "ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequential"}
-    assert {row.values[0] for row in ROWS} == set(nn.modules.__all__) - containers
+    with_own_tests = {name for name in nn.modules.__all__ if re.match("RNN|LSTM|GRU|Multihead|Transformer", name)}
+    assert {row.values[0] for row in ROWS} == set(nn.modules.__all__) - containers - with_own_tests
 
 
 def arguments(function):
-    return [(each.name, each.default) for each in inspect.signature(function).parameters.values()]
+    parameters = inspect.signature(function).parameters.values()
+    return [(each.name, getattr(each.default, "__name__", each.default)) for each in parameters]
 
 
 @pytest.mark.parametrize("path", ["modules", "functional", "init", "utils"])
@@ -190,7 +193,7 @@ def test_names_take_pytorchs_arguments_with_its_defaults(path):
     for name in ours.__all__:
         try:
             expected, found = arguments(getattr(theirs, name)), arguments(getattr(ours, name))
-        except ValueError:  # built in, or an op: it has no signature
+        except (TypeError, ValueError):  # a submodule, a built-in or an op: it has no signature
             continue
         if expected and expected[0][0] != "args":
             assert found[: len(expected)] == expected, name

@@ -1,7 +1,7 @@
 """The layers and losses as plain functions, with their weights as arguments."""
 
 # isort: off
-from microdl import _missing
+from microdl._errors import explain_missing_names
 from microdl._ops.activation import (
     elu, gelu, hardsigmoid, hardswish, hardtanh, leaky_relu, logsigmoid, relu, silu, softplus,
 )  # fmt: skip
@@ -14,6 +14,7 @@ from microdl.nn.functional._activation import (
     scaled_dot_product_attention, selu, selu_, softmax, softmin, softshrink, softsign, tanhshrink, threshold,
     threshold_,
 )  # fmt: skip
+from microdl.nn.functional._attention import multi_head_attention_forward
 from microdl.nn.functional._distance import cosine_similarity, normalize, pairwise_distance
 from microdl.nn.functional._dropout import (
     alpha_dropout, dropout, dropout1d, dropout2d, dropout3d, feature_alpha_dropout,
@@ -43,10 +44,11 @@ __all__ = [
     "hardswish", "hardtanh", "hardtanh_", "huber_loss", "instance_norm", "interpolate", "kl_div", "l1_loss",
     "layer_norm", "leaky_relu", "leaky_relu_", "linear", "local_response_norm", "log_softmax", "logsigmoid",
     "lp_pool1d", "lp_pool2d", "lp_pool3d", "margin_ranking_loss", "max_pool1d", "max_pool2d", "max_pool3d",
-    "max_unpool1d", "max_unpool2d", "max_unpool3d", "mish", "mse_loss", "multilabel_soft_margin_loss", "nll_loss",
-    "normalize", "one_hot", "pad", "pairwise_distance", "pixel_shuffle", "pixel_unshuffle", "prelu", "relu", "relu6",
-    "relu_", "rms_norm", "rrelu", "rrelu_", "scaled_dot_product_attention", "selu", "selu_", "sigmoid", "silu",
-    "smooth_l1_loss", "soft_margin_loss", "softmax", "softmin", "softplus", "softshrink", "softsign", "tanh",
-    "tanhshrink", "threshold", "threshold_", "triplet_margin_loss", "unfold", "upsample",
+    "max_unpool1d", "max_unpool2d", "max_unpool3d", "mish", "mse_loss", "multi_head_attention_forward",
+    "multilabel_soft_margin_loss", "nll_loss", "normalize", "one_hot", "pad", "pairwise_distance", "pixel_shuffle",
+    "pixel_unshuffle", "prelu", "relu", "relu6", "relu_", "rms_norm", "rrelu", "rrelu_", "scaled_dot_product_attention",
+    "selu", "selu_", "sigmoid", "silu", "smooth_l1_loss", "soft_margin_loss", "softmax", "softmin", "softplus",
+    "softshrink", "softsign", "tanh", "tanhshrink", "threshold", "threshold_", "triplet_margin_loss", "unfold",
+    "upsample",
 ]  # fmt: skip
-__getattr__ = _missing.reporter(__name__)
+explain_missing_names(__name__)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from microdl._device import DeviceLike
 from microdl._dtype import dtype as DType
+from microdl._errors import ShapeError
 from microdl._ops.creation import empty
 from microdl._tensor import Tensor
 from microdl.nn import functional as F
 from microdl.nn import init as _init
 from microdl.nn.functional._variants import check_rank
+from microdl.nn.modules.linear import Linear
 from microdl.nn.modules.module import Module
 from microdl.nn.modules.utils import _Layer
 from microdl.nn.parameter import Parameter
@@ -214,3 +216,64 @@ class Softplus(_Layer, function=F.softplus):
     def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
         super().__init__()
         self._keep(beta=beta, threshold=threshold)
+
+
+class MultiheadAttention(Module):
+    """Each of `num_heads` heads mixes the values by how well their keys match a query, in its own share of features.
+
+    The query is (L, [N,] embed_dim), the key (S, [N,] kdim) and the value (S, [N,] vdim); `batch_first` puts N first.
+    `attn_mask` is ([N * heads,] L, S) and `key_padding_mask` ([N,] S). True hides a key, and floats add to its score.
+    It returns the output and, if `need_weights`, the attention ([N,] [heads,] L, S).
+    """
+
+    def __init__(
+        self, embed_dim: int, num_heads: int, dropout: float = 0.0, bias: bool = True, add_bias_kv: bool = False,
+        add_zero_attn: bool = False, kdim: int | None = None, vdim: int | None = None, batch_first: bool = False,
+        device: DeviceLike | None = None, dtype: DType | None = None,
+    ) -> None:  # fmt: skip
+        super().__init__()
+        if min(embed_dim, num_heads) < 1 or embed_dim % num_heads:
+            raise ShapeError(f"MultiheadAttention needs num_heads to divide embed_dim={embed_dim}, got {num_heads}")
+        self.embed_dim, self.num_heads, self.head_dim = embed_dim, num_heads, embed_dim // num_heads
+        self.kdim, self.vdim = embed_dim if kdim is None else kdim, embed_dim if vdim is None else vdim
+        self.dropout, self.add_zero_attn, self.batch_first = dropout, add_zero_attn, batch_first
+        self._qkv_same_embed_dim = joined = self.kdim == self.vdim == embed_dim
+        for name, shape, wanted in (
+            ("q_proj_weight", (embed_dim, embed_dim), not joined),
+            ("k_proj_weight", (embed_dim, self.kdim), not joined),
+            ("v_proj_weight", (embed_dim, self.vdim), not joined),
+            ("in_proj_weight", (3 * embed_dim, embed_dim), joined),
+            ("in_proj_bias", (3 * embed_dim,), bias),
+            ("bias_k", (1, 1, embed_dim), add_bias_kv),
+            ("bias_v", (1, 1, embed_dim), add_bias_kv),
+        ):
+            self.register_parameter(name, Parameter(empty(shape, device=device, dtype=dtype)) if wanted else None)
+        self.out_proj = Linear(embed_dim, embed_dim, bias, device, dtype)
+        self._reset_parameters()
+
+    def _reset_parameters(self) -> None:
+        for fill, parameters in (
+            (_init.xavier_uniform_, (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight, self.in_proj_weight)),
+            (_init.xavier_normal_, (self.bias_k, self.bias_v)),
+            (_init.zeros_, (self.in_proj_bias, self.out_proj.bias)),
+        ):
+            for parameter in parameters:
+                if parameter is not None:
+                    fill(parameter)
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, key_padding_mask: Tensor | None = None,
+        need_weights: bool = True, attn_mask: Tensor | None = None, average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+        if swapped := self.batch_first and query.ndim == 3:
+            # One tensor given three times stays one, and is projected in a single product.
+            turned = {id(each): each.transpose(0, 1) for each in (query, key, value)}
+            query, key, value = turned[id(query)], turned[id(key)], turned[id(value)]
+        output, weights = F.multi_head_attention_forward(
+            query, key, value, self.embed_dim, self.num_heads, self.in_proj_weight, self.in_proj_bias, self.bias_k,
+            self.bias_v, self.add_zero_attn, self.dropout, self.out_proj.weight, self.out_proj.bias, self.training,
+            key_padding_mask, need_weights, attn_mask, not self._qkv_same_embed_dim, self.q_proj_weight,
+            self.k_proj_weight, self.v_proj_weight, average_attn_weights=average_attn_weights, is_causal=is_causal,
+        )  # fmt: skip
+        return output.transpose(0, 1) if swapped else output, weights

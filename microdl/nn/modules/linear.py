@@ -66,3 +66,6 @@ class Linear(_Weighted):
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+
+
+NonDynamicallyQuantizableLinear = Linear  # what PyTorch, and so its pickles, call the last layer of attention

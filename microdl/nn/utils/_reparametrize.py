@@ -12,7 +12,8 @@ from microdl._ops.sampling import randn
 from microdl._size import axis_of
 from microdl._tensor import Tensor
 from microdl.nn.functional import normalize
-from microdl.nn.modules import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d, Module
+from microdl.nn.modules.conv import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
+from microdl.nn.modules.module import Module
 from microdl.nn.parameter import Parameter
 
 Layer = TypeVar("Layer", bound=Module)
@@ -77,7 +78,8 @@ def weight_norm(module: Layer, name: str = "weight", dim: int | None = 0) -> Lay
 
 def remove_weight_norm(module: Layer, name: str = "weight") -> Layer:
     """Undo `weight_norm`, leaving a plain parameter with the weight's present value."""
-    for handle, (hook, *_) in module._forward_pre_hooks.items():
+    for handle, entry in module._forward_pre_hooks.items():
+        hook = getattr(entry, "function", entry)
         if isinstance(hook, _WeightNorm) and hook.name == name:
             hook(module)
             del module._forward_pre_hooks[handle], module._parameters[f"{name}_g"], module._parameters[f"{name}_v"]
