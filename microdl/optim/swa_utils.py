@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 from microdl._device import DeviceLike
@@ -37,7 +37,7 @@ def get_ema_avg_fn(decay: float = 0.999) -> Average:
     """An `avg_fn` that keeps the share `decay` of the average at each update."""
     if not 0 <= decay <= 1:
         raise ValueError(f"decay must be in [0, 1], got {decay}")
-    return lambda average, new, count: decay * average + (1 - decay) * new
+    return lambda average, new, count: average.lerp(new, 1 - decay)
 
 
 def get_ema_multi_avg_fn(decay: float = 0.999) -> AverageAll:
@@ -45,11 +45,39 @@ def get_ema_multi_avg_fn(decay: float = 0.999) -> AverageAll:
     return _in_place(get_ema_avg_fn(decay))
 
 
+@no_grad()
+def _take_in(averages: Sequence[Tensor], model: Module, update: AverageAll, count: Any, use_buffers: bool) -> None:
+    """Take the model's parameters and then its buffers into `averages`. What cannot be averaged is copied."""
+    parameters, buffers = dict(model.named_parameters()), dict(model.named_buffers())
+    blended, values, kept, started = [], [], [], bool(count)
+    names = [None] * len(parameters) + list(buffers)
+    for name, average, live in zip(names, averages, [*parameters.values(), *buffers.values()], strict=True):
+        new = live.detach().to(average.device, average.dtype)
+        if not (started and average.is_floating_point() and (name is None or use_buffers)):
+            average.copy_(new)
+            continue
+        blended.append(average)
+        values.append(new)
+        if name is not None:
+            kept.append((name, average, new, average == new))
+    if blended:
+        update(blended, values, count)
+    for name, average, new, constant in kept:
+        if _is_direction(name, parameters):  # a shorter vector would understate the singular value
+            average.div_(average.norm().clamp_min(1e-12))
+        average.copy_(new.where(constant, average))  # rounding must not move a constant, nor an infinite mask turn NaN
+
+
+def _is_direction(name: str, parameters: Container[str]) -> bool:
+    """Whether this buffer is one of spectral norm's unit vectors, in its older form or as a parametrization."""
+    return name.endswith(("._u", "._v")) or (name.endswith(("_u", "_v")) and f"{name[:-2]}_orig" in parameters)
+
+
 class AveragedModel(Module):
     """A copy of `model`, as `module`, whose parameters are the average of those given to `update_parameters`.
 
     The average is equal unless there is an `avg_fn(average, new, count)` or its in-place form for lists,
-    `multi_avg_fn`. Buffers are copied, or with `use_buffers` averaged too.
+    `multi_avg_fn`. Buffers are copied, or with `use_buffers` averaged too; integers and constants stay exact.
     """
 
     def __init__(
@@ -73,15 +101,9 @@ class AveragedModel(Module):
     @no_grad()
     def update_parameters(self, model: Module) -> None:
         """Take the model's present values into the average."""
-        averages, values = ([*each.parameters(), *each.buffers()] for each in (self.module, model))
-        values = [new.detach().to(average.device) for average, new in zip(averages, values, strict=True)]
-        averaged = 0  # how many of them; the rest are copied
-        if self.n_averaged:
-            averaged = len(averages) if self.use_buffers else len(list(model.parameters()))
-            update = self.multi_avg_fn or _in_place(self.avg_fn or _equal_average)
-            update(averages[:averaged], values[:averaged], self.n_averaged)
-        for average, new in zip(averages[averaged:], values[averaged:], strict=True):
-            average.copy_(new)
+        update = self.multi_avg_fn or _in_place(self.avg_fn or _equal_average)
+        averages = [*self.module.parameters(), *self.module.buffers()]
+        _take_in(averages, model, update, self.n_averaged, self.use_buffers)
         self.n_averaged += 1
 
 

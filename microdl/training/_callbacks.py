@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from microdl._dtype import float32
 from microdl._tensor import Tensor
+from microdl.optim.swa_utils import _take_in, get_ema_multi_avg_fn
 from microdl.serialization import save
 from microdl.serialization._files import atomic_write
 
@@ -148,18 +149,18 @@ class EMA(Callback):
     def on_fit_start(self, trainer: Trainer) -> None:
         self.average = {
             name: self.average.get(name, live).to(live.device).to(_wide(live)).clone()
-            for name, live in _floats(trainer.model).items()
+            for name, live in _tensors(trainer.model).items()
         }
 
     def on_step_end(self, trainer: Trainer) -> None:
         self.updates += 1
         decay = min(self.decay, (1 + self.updates) / (10 + self.updates))
-        for name, live in _floats(trainer.model).items():
-            self.average[name].lerp_(live.to(_wide(live)), 1 - decay)
+        averages = list(self.average.values())
+        _take_in(averages, trainer.model, get_ema_multi_avg_fn(decay), self.updates, use_buffers=True)
 
     @contextmanager
     def evaluating(self, trainer: Trainer) -> Iterator[None]:
-        trained = {name: live.clone() for name, live in _floats(trainer.model).items()}
+        trained = {name: live.clone() for name, live in _tensors(trainer.model).items()}
         try:
             _overwrite(trainer.model, self.average)
             yield
@@ -190,18 +191,18 @@ class CSVLogger(Callback):
             file.write(text.getvalue().encode())
 
 
-def _floats(model: Module) -> dict[str, Tensor]:
+def _tensors(model: Module) -> dict[str, Tensor]:
     tensors = [*model.named_parameters(), *model.named_buffers()]
-    return {name: tensor.detach() for name, tensor in tensors if tensor.is_floating_point()}
+    return {name: tensor.detach() for name, tensor in tensors}
 
 
 def _wide(tensor: Tensor) -> Any:
     """The type to average in: 16 bits would round small updates away."""
-    return tensor.dtype if tensor.element_size() >= 4 else float32
+    return tensor.dtype if tensor.element_size() >= 4 or not tensor.is_floating_point() else float32
 
 
 def _overwrite(model: Module, values: dict[str, Tensor]) -> None:
-    for name, live in _floats(model).items():
+    for name, live in _tensors(model).items():
         live.copy_(values[name])
 
 
