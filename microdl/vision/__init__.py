@@ -1,5 +1,5 @@
 """Image datasets, transforms, models and grids. This package stands where torchvision would."""
 
-from microdl.vision import datasets, models, transforms, utils
+from microdl.vision import datasets, models, transforms, tv_tensors, utils
 
-__all__ = ["datasets", "models", "transforms", "utils"]
+__all__ = ["datasets", "models", "transforms", "tv_tensors", "utils"]

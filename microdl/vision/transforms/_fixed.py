@@ -3,11 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from microdl._dtype import dtype as DType
+from microdl._dtype import float32
 from microdl._tensor import Tensor
+from microdl.vision._pixels import height_and_width, unit_range
 from microdl.vision.transforms import functional as F
 from microdl.vision.transforms._batch import Batch, Transform
-from microdl.vision.transforms._pixels import height_and_width, unit_range
-from microdl.vision.transforms.functional import InterpolationMode
+from microdl.vision.transforms.functional._kinds import Interpolation, InterpolationMode
+from microdl.vision.tv_tensors import Mask
 
 
 class _Rearranging(Transform):
@@ -27,8 +30,8 @@ class _Computing(Transform):
 class ToTensor(Transform):
     """Turn a PIL image or an array (H, W, C) into a tensor (C, H, W). Bytes become floats from 0 to 1."""
 
-    def forward(self, pic: Any) -> Tensor:
-        return F.to_tensor(pic)
+    def transform(self, inpt: Any, params: dict[str, Any]) -> Tensor:
+        return F.to_tensor(inpt)
 
     def _on_batch(self, batch: Batch) -> Batch | None:
         return Batch(unit_range(batch.images.numpy()), pictures=False) if batch.pictures else None
@@ -37,8 +40,8 @@ class ToTensor(Transform):
 class PILToTensor(Transform):
     """Turn a PIL image into a tensor (C, H, W), keeping its type and values."""
 
-    def forward(self, pic: Any) -> Tensor:
-        return F.pil_to_tensor(pic)
+    def transform(self, inpt: Any, params: dict[str, Any]) -> Tensor:
+        return F.pil_to_tensor(inpt)
 
     def _on_batch(self, batch: Batch) -> Batch | None:
         return Batch(batch.images, pictures=False) if batch.pictures else None
@@ -51,8 +54,19 @@ class ToPILImage(Transform):
         super().__init__()
         self.mode = mode
 
-    def forward(self, pic: Any) -> Any:
-        return F.to_pil_image(pic, self.mode)
+    def transform(self, inpt: Any, params: dict[str, Any]) -> Any:
+        return F.to_pil_image(inpt, self.mode)
+
+
+class ConvertImageDtype(_Computing):
+    """Change a tensor's element type, and its range with it, as from 0..255 to 0..1."""
+
+    def __init__(self, dtype: DType = float32) -> None:
+        super().__init__()
+        self.dtype = dtype
+
+    def transform(self, inpt: Tensor, params: dict[str, Any]) -> Tensor:
+        return inpt if isinstance(inpt, Mask) else F.convert_image_dtype(inpt, self.dtype)
 
 
 class Lambda(Transform):
@@ -62,8 +76,8 @@ class Lambda(Transform):
         super().__init__()
         self.lambd = lambd
 
-    def forward(self, img: Any) -> Any:
-        return self.lambd(img)
+    def transform(self, inpt: Any, params: dict[str, Any]) -> Any:
+        return self.lambd(inpt)
 
 
 class Normalize(_Computing):
@@ -75,8 +89,8 @@ class Normalize(_Computing):
         self.std = std
         self.inplace = inplace
 
-    def forward(self, tensor: Tensor) -> Tensor:
-        return F.normalize(tensor, self.mean, self.std, self.inplace)
+    def transform(self, inpt: Tensor, params: dict[str, Any]) -> Tensor:
+        return F.normalize(inpt, self.mean, self.std, self.inplace)
 
 
 class Grayscale(_Computing):
@@ -86,8 +100,8 @@ class Grayscale(_Computing):
         super().__init__()
         self.num_output_channels = num_output_channels
 
-    def forward(self, img: Any) -> Any:
-        return F.rgb_to_grayscale(img, self.num_output_channels)
+    def transform(self, inpt: Any, params: dict[str, Any]) -> Any:
+        return F.rgb_to_grayscale(inpt, self.num_output_channels)
 
 
 class Resize(_Computing):
@@ -95,8 +109,8 @@ class Resize(_Computing):
 
     def __init__(
         self,
-        size: int | Sequence[int],
-        interpolation: InterpolationMode | int = InterpolationMode.BILINEAR,
+        size: int | Sequence[int] | None,
+        interpolation: Interpolation = InterpolationMode.BILINEAR,
         max_size: int | None = None,
         antialias: bool | None = True,
     ) -> None:
@@ -106,8 +120,8 @@ class Resize(_Computing):
         self.max_size = max_size
         self.antialias = antialias
 
-    def forward(self, img: Any) -> Any:
-        return F.resize(img, self.size, self.interpolation, self.max_size, self.antialias)
+    def transform(self, inpt: Any, params: dict[str, Any]) -> Any:
+        return F.resize(inpt, self.size, self.interpolation, self.max_size, self.antialias)
 
 
 class CenterCrop(_Rearranging):
@@ -117,8 +131,30 @@ class CenterCrop(_Rearranging):
         super().__init__()
         self.size = height_and_width(size)
 
-    def forward(self, img: Any) -> Any:
-        return F.center_crop(img, self.size)
+    def transform(self, inpt: Any, params: dict[str, Any]) -> Any:
+        return F.center_crop(inpt, self.size)
+
+
+class FiveCrop(Transform):
+    """Cut out the four corners and the middle, each of `size`, and give them as a tuple."""
+
+    def __init__(self, size: int | Sequence[int]) -> None:
+        super().__init__()
+        self.size = height_and_width(size)
+
+    def transform(self, inpt: Any, params: dict[str, Any]) -> tuple[Any, ...]:
+        return F.five_crop(inpt, self.size)
+
+
+class TenCrop(FiveCrop):
+    """`FiveCrop` of an image and then of its mirror image."""
+
+    def __init__(self, size: int | Sequence[int], vertical_flip: bool = False) -> None:
+        super().__init__(size)
+        self.vertical_flip = vertical_flip
+
+    def transform(self, inpt: Any, params: dict[str, Any]) -> tuple[Any, ...]:
+        return F.ten_crop(inpt, self.size, self.vertical_flip)
 
 
 class Pad(_Rearranging):
@@ -130,5 +166,5 @@ class Pad(_Rearranging):
         self.fill = fill
         self.padding_mode = padding_mode
 
-    def forward(self, img: Any) -> Any:
-        return F.pad(img, self.padding, self.fill, self.padding_mode)
+    def transform(self, inpt: Any, params: dict[str, Any]) -> Any:
+        return F.pad(inpt, self.padding, self.fill, self.padding_mode)

@@ -1,4 +1,4 @@
-"""Transforms that augment. They draw from the generator that `manual_seed` sets, once for each call."""
+"""Random flips, crops and erasing."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,24 +11,21 @@ from microdl._errors import ShapeError
 from microdl._ops.creation import from_numpy
 from microdl._tensor import Tensor
 from microdl.utils.data._seeding import numpy_generator
+from microdl.vision._pixels import check_tensor, height_and_width, per_channel
 from microdl.vision.transforms import functional as F
 from microdl.vision.transforms._batch import Batch, Transform
-from microdl.vision.transforms._pixels import check_tensor, height_and_width, per_channel
-from microdl.vision.transforms.functional import InterpolationMode
+from microdl.vision.transforms._draws import Sometimes, probability, standing_for
+from microdl.vision.transforms.functional._kinds import Interpolation, InterpolationMode
+from microdl.vision.tv_tensors import Mask
 
 _Box = tuple[int, int, int, int]  # top, left, height, width
 
 
-class _RandomFlip(Transform):
+class _RandomFlip(Sometimes):
     _axis: int
 
-    def __init__(self, p: float = 0.5) -> None:
-        super().__init__()
-        self.p = p
-
-    def forward(self, img: Any) -> Any:
-        flip = F.hflip if self._axis == -1 else F.vflip
-        return flip(img) if numpy_generator().random() < self.p else img
+    def _change(self, img: Any) -> Any:
+        return F.hflip(img) if self._axis == -1 else F.vflip(img)
 
     def _on_batch(self, batch: Batch) -> Batch:
         pixels = batch.images.numpy().copy()
@@ -73,9 +70,16 @@ class RandomCrop(Transform):
         top, left = numpy_generator().integers(_crop_positions(img, output_size)).tolist()
         return top, left, output_size[0], output_size[1]
 
-    def forward(self, img: Any) -> Any:
-        img = self._padded(img)
-        return F.crop(img, *self.get_params(img, self.size))
+    def make_params(self, flat_inputs: list[Any]) -> dict[str, Any]:
+        _, height, width = F.get_dimensions(standing_for(self, flat_inputs))
+        left, top, right, bottom = np.resize(0 if self.padding is None else self.padding, 4).tolist()
+        padded = [top + height + bottom, left + width + right]
+        if self.pad_if_needed:
+            padded = [side + 2 * max(wanted - side, 0) for side, wanted in zip(padded, self.size, strict=True)]
+        return {"box": self.get_params(from_numpy(np.empty((0, *padded), np.uint8)), self.size)}  # a shape is enough
+
+    def transform(self, inpt: Any, params: dict[str, Any]) -> Any:
+        return F.crop(self._padded(inpt), *params["box"])
 
     def _on_batch(self, batch: Batch) -> Batch:
         padded = self._padded(batch.images)
@@ -101,7 +105,7 @@ class RandomResizedCrop(Transform):
         size: int | Sequence[int],
         scale: Sequence[float] = (0.08, 1.0),
         ratio: Sequence[float] = (3 / 4, 4 / 3),
-        interpolation: InterpolationMode | int = InterpolationMode.BILINEAR,
+        interpolation: Interpolation = InterpolationMode.BILINEAR,
         antialias: bool | None = True,
     ) -> None:
         super().__init__()
@@ -122,9 +126,12 @@ class RandomResizedCrop(Transform):
         rows, columns = min(height, round(width / min(ratio))), min(width, round(height * max(ratio)))
         return (height - rows) // 2, (width - columns) // 2, rows, columns
 
-    def forward(self, img: Any) -> Any:
-        box = self.get_params(img, self.scale, self.ratio)
-        return F.resized_crop(img, *box, self.size, self.interpolation, self.antialias)
+    def make_params(self, flat_inputs: list[Any]) -> dict[str, Any]:
+        return {"box": self.get_params(standing_for(self, flat_inputs), self.scale, self.ratio)}
+
+    def transform(self, inpt: Any, params: dict[str, Any]) -> Any:
+        box: _Box = params["box"]
+        return F.resized_crop(inpt, *box, self.size, self.interpolation, self.antialias)
 
 
 class RandomErasing(Transform):
@@ -144,16 +151,21 @@ class RandomErasing(Transform):
         super().__init__()
         if isinstance(value, str) and value != "random":
             raise ValueError(f"RandomErasing: value must be a number, one for each channel, or 'random', got {value!r}")
-        self.p = p
+        self.p = probability(self, p)
         self.scale = scale
         self.ratio = ratio
         self.value = value
         self.inplace = inplace
 
-    def forward(self, img: Tensor) -> Tensor:
-        check_tensor("RandomErasing", img)
-        patch = self._draw_patch(img)
-        return img if patch is None else F.erase(img, *patch[0], from_numpy(patch[1]), self.inplace)
+    def make_params(self, flat_inputs: list[Any]) -> dict[str, Any]:
+        pictures = [image for image in flat_inputs if not isinstance(image, Mask)]
+        for picture in pictures:
+            check_tensor("RandomErasing", picture)
+        return {"patch": self._draw_patch(standing_for(self, pictures)) if pictures else None}
+
+    def transform(self, inpt: Tensor, params: dict[str, Any]) -> Tensor:
+        patch: tuple[_Box, np.ndarray] | None = params["patch"]
+        return inpt if patch is None else F.erase(inpt, *patch[0], from_numpy(patch[1]), self.inplace)
 
     def _on_batch(self, batch: Batch) -> Batch | None:
         if batch.pictures:

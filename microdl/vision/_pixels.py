@@ -27,7 +27,9 @@ def planes_of(picture: "Image | np.ndarray") -> np.ndarray:
     pixels = np.asarray(picture)
     if pixels.ndim not in (2, 3):
         raise ShapeError(f"an image array must have shape (H, W) or (H, W, C), got {pixels.shape}")
-    dtype = np.int32 if pixels.dtype == np.uint16 else pixels.dtype  # tensors have no unsigned 16-bit type
+    dtype = pixels.dtype.newbyteorder("=")
+    if dtype in (np.uint16, np.uint32):  # which tensors lack
+        dtype = np.promote_types(dtype, np.int8)
     return np.array(np.atleast_3d(pixels).transpose(2, 0, 1), dtype, order="C")
 
 
