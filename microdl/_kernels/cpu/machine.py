@@ -25,13 +25,16 @@ def load_runtime() -> None:
             del os.environ["GOMP_SPINCOUNT"]
 
 
-def default_threads() -> int:
-    """`OMP_NUM_THREADS` if it is set, else the smaller of the CPU affinity and the container's quota."""
+def default_threads(bound: int = 0) -> int:
+    """`OMP_NUM_THREADS` if it is set, else the smaller of the CPU affinity and the container's quota.
+
+    When OpenMP binds threads, this one's affinity has shrunk to one place, and `bound` counts the CPUs of them all.
+    """
     explicit = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()  # a list sets nested levels
     if explicit.isdecimal() and int(explicit) > 0:
         return int(explicit)
     visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min([visible, *_quotas()]))
+    return max(1, min([bound or visible, *_quotas()]))
 
 
 def _quotas() -> Iterator[int]:
