@@ -176,3 +176,33 @@ def test_a_subclass_may_ask_whether_step_is_calling():
     scheduler = Halving(microdl.optim.SGD([microdl.ones(1)], lr=1))
     scheduler.step()
     assert scheduler.get_last_lr() == [0.5]
+
+
+@pytest.mark.parametrize(
+    ("name", "args"),
+    [
+        ("CosineAnnealingWarmRestarts", (3,)),
+        ("CosineAnnealingLR", (2,)),
+        ("StepLR", (2,)),
+        ("LambdaLR", (lambda epoch: 1 / (epoch + 1),)),
+        ("MultiplicativeLR", (lambda epoch: 0.9,)),
+        ("OneCycleLR", (1.0, 10)),
+        ("CyclicLR", (0.1, 1.0, 3)),
+    ],
+)
+def test_a_group_added_later_joins_the_schedule(name, args):
+    optimizer = microdl.optim.SGD([microdl.ones(1)], 0.5, momentum=0.9)
+    scheduler = getattr(microdl.optim.lr_scheduler, name)(optimizer, *args)
+    optimizer.add_param_group({"params": [microdl.ones(1)]})
+    for _ in range(5):
+        scheduler.step()
+        old, new = ((group["lr"], group["momentum"]) for group in optimizer.param_groups)
+        assert new == old
+
+
+def test_an_added_group_that_has_no_schedule_is_refused():
+    optimizer = microdl.optim.SGD([{"params": [microdl.ones(1)]} for _ in range(2)], 0.5)
+    scheduler = microdl.optim.lr_scheduler.LambdaLR(optimizer, [lambda epoch: 1, lambda epoch: 2])
+    optimizer.add_param_group({"params": [microdl.ones(1)]})
+    with pytest.raises(ValueError, match="different lr_lambda for each group"):
+        scheduler.step()

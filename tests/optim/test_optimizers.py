@@ -7,6 +7,7 @@ import pytest
 
 import microdl
 from microdl import optim
+from microdl.optim.optimizer import _use_grad_for_differentiable
 
 OPTIONS = {
     "SGD": [
@@ -23,6 +24,9 @@ OPTIONS = {
         {"weight_decay": 0.1, "decoupled_weight_decay": True, "fused": True},
     ],
     "AdamW": [{}, {"weight_decay": 0.3, "amsgrad": True, "maximize": True}],
+    "Adamax": [{}, {"betas": (0.5, 0.8), "eps": 1e-2, "weight_decay": 0.1, "maximize": True}],
+    "NAdam": [{"weight_decay": 0.1}, {"momentum_decay": 0.5, "weight_decay": 0.1, "decoupled_weight_decay": True}],
+    "RAdam": [{"weight_decay": 0.1}, {"weight_decay": 0.1, "decoupled_weight_decay": True, "maximize": True}],
     "RMSprop": [
         {},
         {"alpha": 0.7, "eps": 1e-2, "momentum": 0.5},
@@ -64,7 +68,7 @@ def test_weights_and_state_match_pytorch(name, options, dtype, tolerance):
     results = []
     for framework in (microdl, torch):
         params, optimizer = build(framework, name, options, dtype)
-        advance(framework, params, optimizer, range(6))
+        advance(framework, params, optimizer, range(8))
         results.append((params + [param.grad for param in params], optimizer.state_dict()))
     (ours, our_state), (theirs, their_state) = results
     assert_same(ours, theirs, tolerance)
@@ -73,6 +77,55 @@ def test_weights_and_state_match_pytorch(name, options, dtype, tolerance):
     for number, state in their_state["state"].items():
         assert our_state["state"][number].keys() == state.keys()
         assert_same([our_state["state"][number][key] for key in state], state.values(), tolerance)
+
+
+@pytest.mark.parametrize("dtype", [microdl.float16, microdl.bfloat16])
+@pytest.mark.parametrize("name", OPTIONS)
+def test_16_bit_weights_take_the_float32_step_rounded_once(name, dtype):
+    narrow = microdl.randn(4).to(dtype).requires_grad_()
+    wide = narrow.detach().float().requires_grad_()
+    optimizers = [getattr(optim, name)([each], 0.01, **OPTIONS[name][1]) for each in (narrow, wide)]
+    for scale in (1, 0, 0, 1, 1, 0, 1):  # a small square must outlast the zero gradients after it
+        narrow.grad = microdl.tensor([0, 1e-4, 0.5, 300], dtype=dtype) * scale
+        wide.grad = narrow.grad.float()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.load_state_dict(optimizer.state_dict())
+        wide.data.copy_(wide.to(dtype))
+        assert narrow.dtype is dtype and narrow.tolist() == wide.tolist() and narrow.isfinite().all()
+
+
+def test_adamw_stays_decoupled_after_loading_adams_state():
+    weight = microdl.ones(1, requires_grad=True)
+    optimizer, weight.grad = optim.AdamW([weight]), microdl.zeros(1)
+    optimizer.load_state_dict(optim.Adam([weight], 0.1, weight_decay=0.5).state_dict())
+    optimizer.step()
+    assert weight.item() == pytest.approx(0.95)
+
+
+def test_hooks_run_once_in_order_and_are_not_copied():
+    class Logged(optim.SGD):
+        def step(self, closure=None):
+            events.append("step")
+            return super().step(closure)
+
+    events, optimizer = [], Logged([microdl.ones(1, requires_grad=True)], 0.5)
+    optimizer.register_step_pre_hook(lambda owner, args, kwargs: (args, {"closure": lambda: 7}))
+    with optimizer.register_step_post_hook(lambda owner, args, kwargs: events.append((args, list(kwargs)))):
+        assert optimizer.step() == 7 and copy.deepcopy(optimizer).step() is None
+    optimizer.step()
+    assert events == ["step", ((optimizer,), ["closure"]), "step", "step"]
+
+    events.clear()
+    optimizer.register_state_dict_pre_hook(lambda owner: events.append("second"))
+    optimizer.register_state_dict_pre_hook(lambda owner: events.append("first"), prepend=True)
+    optimizer.register_state_dict_post_hook(lambda owner, state: {"wrapped": state})
+    optimizer.register_load_state_dict_pre_hook(lambda owner, state: state["wrapped"])
+    optimizer.register_load_state_dict_post_hook(lambda owner: events.append(owner.param_groups[0]["lr"]))
+    state = optimizer.state_dict()
+    optimizer.param_groups[0]["lr"] = 9
+    optimizer.load_state_dict(state)
+    assert events == ["first", "second", 0.5]
 
 
 @pytest.mark.parametrize("name", OPTIONS)
@@ -175,12 +228,13 @@ def test_closure_and_zero_grad():
 def test_a_users_own_optimizer():
     class Sign(optim.Optimizer):
         def __init__(self, params, lr):
-            super().__init__(params, {"lr": lr})
+            super().__init__(params, {"lr": lr, "differentiable": False})
 
         def __setstate__(self, state):
             super().__setstate__(state)
+            self.restored = True
 
-        @microdl.no_grad()
+        @_use_grad_for_differentiable
         def step(self):
             for group in self.param_groups:
                 for param in group["params"]:
@@ -193,7 +247,7 @@ def test_a_users_own_optimizer():
     optimizer.step()
     other.load_state_dict(copy.deepcopy(optimizer).state_dict())
     other.step()
-    assert weight.tolist() == [-1, 1]
+    assert weight.tolist() == [-1, 1] and other.restored
     assert (len(optimizer.state[weight]["seen"]), len(other.state[weight]["seen"])) == (1, 2)
 
 

@@ -43,6 +43,7 @@ class LRScheduler:
 
     def step(self, epoch: int | None = None) -> None:
         """Move to the next epoch, or jump to `epoch`, and set the optimizer's rates."""
+        self._adopt_new_groups()
         self._step_count += 1
         resuming = self._step_count == 1 and self.last_epoch != -1
         self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
@@ -62,6 +63,11 @@ class LRScheduler:
         """The rates for `last_epoch`, whatever the present ones. Schedules that build on those override this."""
         return self.get_lr()
 
+    def _adopt_new_groups(self) -> None:
+        """A group added since the last step joins the schedule, with the rate that it was given as its first."""
+        for group in self.optimizer.param_groups[len(self.base_lrs) :]:
+            self.base_lrs.append(group.setdefault("initial_lr", float(group["lr"])))
+
     def _attach(self, optimizer: Optimizer, last_epoch: int) -> None:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"{type(self).__name__} needs an Optimizer, got {type(optimizer).__name__}")
@@ -72,7 +78,7 @@ class LRScheduler:
         return [float(group["lr"]) for group in self.optimizer.param_groups]
 
     def _set_rates(self, rates: Sequence[float]) -> None:
-        # A group added after the scheduler was made may have no rate here, and keeps its own.
+        # State saved before a group was added has no rate for it.
         for group, rate in zip(self.optimizer.param_groups, rates, strict=False):
             group["lr"] = float(rate)
         self._last_lr = self._rates()
@@ -86,6 +92,25 @@ def per_group(optimizer: Optimizer, name: str, value: Any) -> list[Any]:
     if len(value) != groups:
         raise ValueError(f"{name} needs one value for each of the {groups} parameter groups, got {len(value)}")
     return list(value)
+
+
+def share_with_new_groups(scheduler: LRScheduler, name: str, values: list[Any]) -> list[Any]:
+    """`values`, one for each group, extended to groups added since. That takes one value which has served all."""
+    added = len(scheduler.optimizer.param_groups) - len(values)
+    if added > 0 and any(value != values[0] for value in values):
+        kind = type(scheduler).__name__
+        raise ValueError(f"{kind} has a different {name} for each group and none for the one added: make a new {kind}")
+    return values + values[:1] * added
+
+
+def share_options(scheduler: LRScheduler, *names: str) -> None:
+    """Give added groups the options that a scheduler keeps in each group, unless they bring their own."""
+    groups = scheduler.optimizer.param_groups
+    for name in names:
+        if lacking := [group for group in groups if name not in group]:
+            value = share_with_new_groups(scheduler, name, [group[name] for group in groups if name in group])[0]
+            for group in lacking:
+                group[name] = value
 
 
 def check_choice(name: str, value: str, *choices: str) -> None:

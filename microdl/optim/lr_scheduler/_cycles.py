@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from microdl.optim.lr_scheduler._base import LRScheduler, check_choice, per_group
+from microdl.optim.lr_scheduler._base import LRScheduler, check_choice, per_group, share_options, share_with_new_groups
 from microdl.optim.optimizer import Optimizer
 
 PerGroup = float | Sequence[float]
@@ -34,9 +34,7 @@ class CosineAnnealingLR(LRScheduler):
             return self._rates()
         now, before = (_cosine(1, 0, epoch / self.T_max) for epoch in (self.last_epoch, self.last_epoch - 1))
         if before == 0:  # climbing out of a trough, where no ratio exists
-            return [
-                rate + (base - self.eta_min) * now for rate, base in zip(self._rates(), self.base_lrs, strict=False)
-            ]
+            return [rate + (base - self.eta_min) * now for rate, base in zip(self._rates(), self.base_lrs, strict=True)]
         return [_line(self.eta_min, rate, now / before) for rate in self._rates()]
 
     def _get_closed_form_lr(self) -> list[float]:
@@ -85,6 +83,10 @@ class SWALR(LRScheduler):
         now, before = self._left(self.last_epoch), self._left(max(self.last_epoch - 1, 0))
         return [_line(group["swa_lr"], group["lr"], now and now / before) for group in self.optimizer.param_groups]
 
+    def _adopt_new_groups(self) -> None:
+        share_options(self, "swa_lr")
+        super()._adopt_new_groups()
+
     def _left(self, epoch: int) -> float:
         """The share of the way that remains."""
         curve = _cosine if self.anneal_strategy == "cos" else _line
@@ -116,6 +118,8 @@ class _Cycle(LRScheduler):
 
     def _set_rates(self, rates: Sequence[float]) -> None:
         super()._set_rates(rates)
+        if self.cycle_momentum:
+            share_options(self, "base_momentum", "max_momentum")
         for group in self.optimizer.param_groups if self.cycle_momentum else ():
             momentum = self._momentum(group["base_momentum"], group["max_momentum"])
             if "betas" in group:
@@ -161,6 +165,10 @@ class OneCycleLR(_Cycle):
             self._at(group["initial_lr"], group["max_lr"], group["min_lr"]) for group in self.optimizer.param_groups
         ]
 
+    def _adopt_new_groups(self) -> None:
+        share_options(self, "initial_lr", "max_lr", "min_lr")
+        super()._adopt_new_groups()
+
     def _momentum(self, base: float, peak: float) -> float:
         return self._at(peak, base, peak)
 
@@ -203,6 +211,11 @@ class CyclicLR(_Cycle):
 
     def get_lr(self) -> list[float]:
         return [_line(base, peak, self._height()) for base, peak in zip(self.base_lrs, self.max_lrs, strict=True)]
+
+    def _adopt_new_groups(self) -> None:
+        self.max_lrs = share_with_new_groups(self, "max_lr", self.max_lrs)
+        share_options(self, "initial_lr")
+        super()._adopt_new_groups()
 
     def _momentum(self, base: float, peak: float) -> float:
         return _line(peak, base, self._height())

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from microdl.optim.lr_scheduler._base import LRScheduler, per_group
+from microdl.optim.lr_scheduler._base import LRScheduler, per_group, share_with_new_groups
 from microdl.optim.optimizer import Optimizer
 
 
@@ -132,12 +132,16 @@ class LambdaLR(LRScheduler):
     def get_lr(self) -> list[float]:
         return [base * factor(self.last_epoch) for base, factor in zip(self.base_lrs, self.lr_lambdas, strict=True)]
 
+    def _adopt_new_groups(self) -> None:
+        self.lr_lambdas = share_with_new_groups(self, "lr_lambda", self.lr_lambdas)
+        super()._adopt_new_groups()
+
     def state_dict(self) -> dict[str, Any]:
         saved = [None if inspect.isroutine(each) else dict(getattr(each, "__dict__", {})) for each in self.lr_lambdas]
         return super().state_dict() | {"lr_lambdas": saved}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for function, attributes in zip(self.lr_lambdas, state_dict["lr_lambdas"], strict=True):
+        for function, attributes in zip(self.lr_lambdas, state_dict["lr_lambdas"], strict=False):
             if attributes:
                 vars(function).update(attributes)
         super().load_state_dict(state_dict)
