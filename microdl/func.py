@@ -10,9 +10,8 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from microdl import _missing
 from microdl._engine import is_tensor
-from microdl._errors import ShapeError
+from microdl._errors import ShapeError, explain_missing_names
 from microdl._ops.compare import equal
 from microdl._ops.random import get_rng_state, set_rng_state
 from microdl._tensor import Tensor
@@ -22,7 +21,7 @@ from microdl.autograd._transforms import Pullback, filled, released
 from microdl.nn.modules.module import Module
 
 __all__ = ["functional_call", "grad", "grad_and_value", "hessian", "jacfwd", "jacrev", "jvp", "vjp"]
-__getattr__ = _missing.reporter(__name__)
+explain_missing_names(__name__)
 
 Func = Callable[..., Any]
 Argnums = int | tuple[int, ...]

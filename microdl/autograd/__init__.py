@@ -1,7 +1,7 @@
 """Differentiation: gradients on demand, operations of your own, and checks on both."""
 
-from microdl import _missing
 from microdl._engine import enable_grad, inference_mode, no_grad, set_grad_enabled
+from microdl._errors import explain_missing_names
 from microdl.autograd import function, functional
 from microdl.autograd._anomaly import detect_anomaly, set_detect_anomaly
 from microdl.autograd._gradcheck import GradcheckError, gradcheck, gradgradcheck
@@ -14,4 +14,4 @@ __all__ = [
     "functional", "grad", "gradcheck", "gradgradcheck", "inference_mode", "no_grad", "set_detect_anomaly",
     "set_grad_enabled",
 ]  # fmt: skip
-__getattr__ = _missing.reporter(__name__)
+explain_missing_names(__name__)

@@ -74,7 +74,7 @@ def empty_pool() -> None:
 
 
 def set_pool_limit(size: int) -> None:
-    """Keep at most `size` bytes of idle buffers (1 GiB at first). Zero turns the pool off."""
+    """Keep at most `size` bytes of idle buffers, however many a step needs. Zero turns the pool off."""
     if operator.index(size) < 0:
         raise ValueError(f"set_pool_limit needs a number of bytes, at least 0, got {size}")
     pool.set_limit(size)

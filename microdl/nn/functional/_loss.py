@@ -13,6 +13,7 @@ from microdl._ops.softmax import log_softmax
 from microdl._size import broadcast
 from microdl._tensor import Tensor
 from microdl.nn.functional._distance import cosine_similarity, pairwise_distance
+from microdl.nn.functional._listening import LossCall, announce
 
 
 def reduction_of(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
@@ -133,6 +134,7 @@ def cross_entropy(
     `target` holds class indices (N, ...), or probabilities shaped like `input`. `weight` has an entry for each class.
     """
     reduction = reduction_of(size_average, reduce, reduction)
+    announce(LossCall("classes", input, target, reduction, weight, ignore_index))
     if not (is_tensor(input) and is_tensor(target) and target.is_floating_point() and input.shape == target.shape):
         return class_cross_entropy(input, target, weight, ignore_index, reduction, label_smoothing)
     axis = min(1, input.ndim - 1)
@@ -159,7 +161,9 @@ def nll_loss(
     reduction: str = "mean",
 ) -> Tensor:
     """-input at the target class, for log-probabilities (N, C, ...) and class indices (N, ...)."""
-    return class_nll(input, target, weight, ignore_index, reduction_of(size_average, reduce, reduction))
+    reduction = reduction_of(size_average, reduce, reduction)
+    announce(LossCall("classes", input, target, reduction, weight, ignore_index))
+    return class_nll(input, target, weight, ignore_index, reduction)
 
 
 def binary_cross_entropy(
@@ -172,6 +176,7 @@ def binary_cross_entropy(
 ) -> Tensor:
     """-target * log(input) - (1 - target) * log(1 - input), for probabilities. Each logarithm stops at -100."""
     _check_pair("binary_cross_entropy", input, target)
+    announce(LossCall("probabilities", input, target))
     return _reduce(binary_entropy(input, target), reduction_of(size_average, reduce, reduction), weight)
 
 
@@ -186,6 +191,7 @@ def binary_cross_entropy_with_logits(
 ) -> Tensor:
     """`binary_cross_entropy` of sigmoid(input), without overflow. `pos_weight` scales the term of the positives."""
     _check_pair("binary_cross_entropy_with_logits", input, target)
+    announce(LossCall("logits", input, target))
     logs = logsigmoid(input)
     if pos_weight is not None:
         logs = logs * (1 + (pos_weight - 1) * target)
