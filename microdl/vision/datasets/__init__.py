@@ -3,7 +3,7 @@
 from microdl.vision.datasets import cifar, folder, mnist
 from microdl.vision.datasets._base import FakeData, ImageArray, VisionDataset
 from microdl.vision.datasets.cifar import CIFAR10, CIFAR100
-from microdl.vision.datasets.folder import ImageFolder
+from microdl.vision.datasets.folder import ImageFiles, ImageFolder
 from microdl.vision.datasets.mnist import MNIST, FashionMNIST, MNISTSample
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "FakeData",
     "FashionMNIST",
     "ImageArray",
+    "ImageFiles",
     "ImageFolder",
     "MNISTSample",
     "VisionDataset",

@@ -1,51 +1,68 @@
-"""A dataset of image files, with one folder for each class."""
+"""Datasets of image files: with one folder for each class, or with no labels."""
 
 import os
-import unicodedata
 import warnings
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
-import numpy as np
-
-from microdl.serialization._files import FileFormatError, reading
+from microdl.serialization._files import FileFormatError
 from microdl.vision.datasets._base import Transform, VisionDataset
+from microdl.vision.datasets._decode import MissingDecoder, check_decoders, default_loader
+from microdl.vision.datasets._layout import (
+    IMG_EXTENSIONS,
+    class_names,
+    composed,
+    files_under,
+    has_image_suffix,
+    subfolders,
+)
 
-if TYPE_CHECKING:
-    from PIL.Image import Image
+__all__ = ["IMG_EXTENSIONS", "ImageFiles", "ImageFolder", "default_loader", "is_readable"]
 
-__all__ = ["IMG_EXTENSIONS", "ImageFolder", "default_loader", "is_readable"]
-
-IMG_EXTENSIONS = (".jpg", ".jpeg", ".jfif", ".png", ".ppm", ".pgm", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif")
-
-
-def default_loader(path: str | os.PathLike[str]) -> "Image":
-    """Read an image file as 8-bit RGB, turned upright as its EXIF data says. An alpha channel is dropped."""
-    from PIL import Image, ImageOps
-
-    with reading(f"the image {path}"), Image.open(path) as file:
-        image = ImageOps.exif_transpose(file)
-        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white instead of scaling
-            image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-        elif image.mode == "P":  # Pillow warns when a palette with transparency goes straight to RGB
-            image = image.convert("RGBA")
-        return image.convert("RGB")
+_Path = str | os.PathLike[str]
 
 
-def is_readable(path: str | os.PathLike[str]) -> bool:
+def is_readable(path: _Path) -> bool:
     """An `is_valid_file` for ImageFolder that decodes each image, and leaves out the damaged ones with a warning."""
-    if not _has_image_suffix(os.fspath(path)):
+    if not has_image_suffix(os.fspath(path)):
         return False
     try:
         default_loader(path)
+    except MissingDecoder:
+        raise
     except FileFormatError as error:
         warnings.warn(f"{error}; it is left out", stacklevel=2)
         return False
     return True
 
 
-class ImageFolder(VisionDataset):
+class _Files(VisionDataset):
+    loader: Callable[[str], Any]
+
+    def _images_under(
+        self, folder: str, is_valid_file: Callable[[str], bool] | None, owners: dict[str, str]
+    ) -> list[str]:
+        paths = list(filter(is_valid_file or has_image_suffix, files_under(folder, owners)))
+        if self.loader is default_loader:
+            check_decoders(paths)
+        return paths
+
+    def _sample(self, path: str, target: Any) -> tuple[Any, Any]:
+        try:
+            image = self.loader(path)
+        except FileFormatError as error:
+            if not isinstance(error, MissingDecoder):
+                cure = "is_valid_file=datasets.folder.is_readable"
+                error.add_note(f"To leave out damaged images, give {type(self).__name__} {cure}")
+            raise
+        return self._transformed(image, target)
+
+
+class ImageFolder(_Files):
     """The images under `root/CLASS/`, labelled by the sorted order of the class folders.
+
+    `classes` gives another order, and may name classes that have no folder here. Without it, a folder such as `val` or
+    `test` follows the `train` folder beside it, so that a class that it lacks does not shift the others' labels.
 
     Hidden files and folders, and those that archivers and file servers leave behind, are skipped. `is_valid_file`
     replaces the test of a path's suffix, and `allow_empty` accepts a class with no images. `samples` lists each
@@ -54,69 +71,86 @@ class ImageFolder(VisionDataset):
 
     def __init__(
         self,
-        root: str | os.PathLike[str],
+        root: _Path,
         transform: Transform = None,
         target_transform: Transform = None,
         loader: Callable[[str], Any] = default_loader,
         is_valid_file: Callable[[str], bool] | None = None,
         allow_empty: bool = False,
+        *,
+        classes: Sequence[str] | None = None,
     ) -> None:
         super().__init__(root, transform=transform, target_transform=target_transform)
         self.loader = loader
-        self.classes, self.class_to_idx = self.find_classes(self.root)
-        labels = {_composed(name): label for name, label in self.class_to_idx.items()}
+        if classes is None:
+            self.classes, self.class_to_idx = self.find_classes(self.root)
+        else:
+            self.classes, self.class_to_idx = _numbered(list(classes))
+            found = set(map(composed, subfolders(self.root)))
+            if not found or found - set(map(composed, classes)) or len(self.class_to_idx) < len(classes):
+                raise ValueError(f"classes must name each folder in {self.root} once, {sorted(found)}, got {classes}")
+        labels = {composed(name): label for name, label in self.class_to_idx.items()}
         self.samples: list[tuple[str, int]] = []
-        for name in sorted(os.listdir(self.root), key=_composed):
-            if (label := labels.get(_composed(name))) is None:
-                continue
+        owners: dict[str, str] = {}
+        for name in sorted(os.listdir(self.root), key=composed):
             folder = os.path.join(self.root, name)
-            paths = list(filter(is_valid_file or _has_image_suffix, _files_under(folder)))
+            if (label := labels.get(composed(name))) is None or not os.path.isdir(folder):
+                continue
+            paths = self._images_under(folder, is_valid_file, owners)
             if not paths and not allow_empty:
-                wanted = "files that pass is_valid_file" if is_valid_file else f"images ({', '.join(IMG_EXTENSIONS)})"
-                raise FileNotFoundError(
-                    f"the class folder {folder} holds no {wanted}; remove it, or keep its class with allow_empty=True"
-                )
+                cure = "remove it, or keep its class with allow_empty=True"
+                raise FileNotFoundError(f"the class folder {folder} holds no {_wanted(is_valid_file)}; {cure}")
             self.samples += [(path, label) for path in paths]
         self.imgs = self.samples
         self.targets = [label for _, label in self.samples]
 
     def find_classes(self, directory: str) -> tuple[list[str], dict[str, int]]:
         """The class names and each one's label. Override it to use only some of the folders."""
-        names = [name for name in os.listdir(directory) if os.path.isdir(os.path.join(directory, name))]
-        classes = sorted({_composed(name) for name in names if not _is_clutter(name)})
-        if not classes:
-            raise FileNotFoundError(
-                f"{directory} holds no class folders; expected images such as {directory}/cat/1.jpg"
-            )
-        return classes, {name: label for label, name in enumerate(classes)}
+        return _numbered(class_names(directory))
 
     def __len__(self) -> int:
         return len(self.samples)
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
-        path, label = self.samples[index]
-        try:
-            image = self.loader(path)
-        except FileFormatError as error:
-            error.add_note("To leave out damaged images, give ImageFolder is_valid_file=datasets.folder.is_readable")
-            raise
-        return self._transformed(image, label)
+        return self._sample(*self.samples[index])
 
 
-def _files_under(folder: str) -> Iterator[str]:
-    for parent, folders, files in os.walk(folder, followlinks=True):
-        folders[:] = sorted(name for name in folders if not _is_clutter(name))
-        yield from (os.path.join(parent, name) for name in sorted(files) if not _is_clutter(name))
+class ImageFiles(_Files):
+    """Images that have no labels. A sample is an image and its file's path, and `paths` lists them all.
+
+    `root` is a folder, a file, or several of either. The other arguments are those of `ImageFolder`.
+    """
+
+    def __init__(
+        self,
+        root: _Path | Iterable[_Path],
+        transform: Transform = None,
+        *,
+        loader: Callable[[str], Any] = default_loader,
+        is_valid_file: Callable[[str], bool] | None = None,
+    ) -> None:
+        places = [root] if isinstance(root, str | os.PathLike) else list(root)
+        super().__init__(places[0] if len(places) == 1 else "", transform=transform)
+        self.loader = loader
+        self.paths: list[str] = []
+        for place in map(os.path.expanduser, places):
+            if os.path.isfile(place):
+                self.paths += [place] if is_valid_file is None or is_valid_file(place) else []
+            elif paths := self._images_under(place, is_valid_file, {}):
+                self.paths += paths
+            else:
+                raise FileNotFoundError(f"{place} holds no {_wanted(is_valid_file)}")
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
+        return self._sample(self.paths[index], self.paths[index])
 
 
-def _is_clutter(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir")
+def _numbered(classes: list[str]) -> tuple[list[str], dict[str, int]]:
+    return classes, {name: label for label, name in enumerate(classes)}
 
 
-def _has_image_suffix(path: str) -> bool:
-    return path.lower().endswith(IMG_EXTENSIONS)
-
-
-def _composed(name: str) -> str:
-    """macOS stores an accent apart from its letter, which would change the name's sorted place, and so its label."""
-    return unicodedata.normalize("NFC", name)
+def _wanted(is_valid_file: object) -> str:
+    return "files that pass is_valid_file" if is_valid_file else f"images ({', '.join(IMG_EXTENSIONS)})"
