@@ -5,7 +5,7 @@ from math import e, inf, nan, pi
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
-from microdl import _moved, distributed  # not lazy: under a launcher, it makes one rank's error end the job
+from microdl import _moved
 from microdl._device import device
 from microdl._dtype import *
 from microdl._engine.kinds import result_type
@@ -44,6 +44,7 @@ if _TYPE_CHECKING:
         autograd,
         backends,
         cuda,
+        distributed,
         func,
         ir,
         linalg,
@@ -75,8 +76,8 @@ numel, is_floating_point, is_complex, detach = Tensor.numel, Tensor.is_floating_
 
 # Imported on first use, to keep `import microdl` quick.
 _LAZY_MODULES = [
-    "accelerator", "amp", "autograd", "backends", "cuda", "func", "ir", "linalg", "mps", "nn", "onnx", "optim",
-    "serialization", "training", "utils", "vision",
+    "accelerator", "amp", "autograd", "backends", "cuda", "distributed", "func", "ir", "linalg", "mps", "nn", "onnx",
+    "optim", "serialization", "training", "utils", "vision",
 ]  # fmt: skip
 _LAZY_NAMES = {
     name: module

@@ -51,9 +51,8 @@ def test_speed_switches_leave_a_training_step_as_it_was():
     [
         (microdl, "jit", "ir.trace"),
         (microdl.autograd, "forward_ad", "func.jvp"),
-        (microdl, "hub", "microdl.load"),
+        (microdl, "hub", "python -m microdl"),
         (nn, "LazyLinear", "input size"),
-        (nn.functional, "upsample_nearest", "interpolate"),
         (nn, "Nonsense", "has no attribute 'Nonsense'$"),
     ],
 )

@@ -111,13 +111,14 @@ def evaluating(model: Any) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()] if isinstance(model, Module) else []
     random_state = get_rng_state()
     try:
-        for module, _ in modes:
-            module.training = False
+        if modes:
+            model.eval()
         yield
     finally:
         set_rng_state(random_state)
-        for module, training in modes:
-            module.training = training
+        for module, training in modes:  # parents first, so that a child's own mode has the last word
+            if module.training != training:
+                module.train(training)
 
 
 def summary(model: Module, input_shape: Sequence[int] | Sequence[Sequence[int] | Tensor] | Tensor) -> Summary:

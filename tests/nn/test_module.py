@@ -238,7 +238,8 @@ def test_a_failed_load_changes_nothing(change, message):
 def test_a_lenient_load_reports_keys_but_still_checks_sizes():
     net = Net()
     result = net.load_state_dict({"scale": microdl.tensor([4.0]), "other": 1}, strict=False)
-    assert net.scale == 4 and result.unexpected_keys == ["other"] and len(result.missing_keys) == len(values(net)) - 1
+    assert net.scale == 4 and result.unexpected_keys == ["other"] and "offset" in result.missing_keys
+    assert len(result.missing_keys) == len(values(net)) - 2  # as in PyTorch, a dict with no version needs no counter
     with pytest.raises(RuntimeError, match="size mismatch for offset"):
         net.load_state_dict({"offset": microdl.ones(2)}, strict=False)
 

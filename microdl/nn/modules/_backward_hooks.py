@@ -11,7 +11,6 @@ from microdl._tensor import Tensor
 from microdl.autograd import Function
 
 if TYPE_CHECKING:
-    from microdl.nn.modules._calling import Hook
     from microdl.nn.modules.module import Module
 
 Gradients = tuple[Tensor | None, ...]
@@ -82,15 +81,15 @@ class BackwardWatch:
         grad_output, self.grad_output = self.grad_output, None
         return grad_input if grad_output is None else self._run(self.hooks, grad_input, grad_output)
 
-    def _run(self, hooks: list[Hook], gradients: Gradients, *others: Gradients) -> Gradients:
+    def _run(self, hooks: list[Callable[..., Any]], gradients: Gradients, *others: Gradients) -> Gradients:
         for hook in hooks:
-            changed = hook.function(self.module, gradients, *others)
+            changed = hook(self.module, gradients, *others)
             if changed is None:
                 continue
             if not isinstance(changed, (tuple, list)) or len(changed) != len(gradients):
                 raise RuntimeError(
                     f"a backward hook of {type(self.module).__name__} must return None or a tuple of "
-                    f"{len(gradients)} gradients: {hook.function!r}"
+                    f"{len(gradients)} gradients: {hook!r}"
                 )
             gradients = tuple(changed)
         return gradients

@@ -2,17 +2,54 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from microdl._engine.state import state
+from microdl._ops.history import RemovableHandle
 
 if TYPE_CHECKING:
     from microdl.nn.modules.module import Module
 
+Hooks = dict[Any, Any]
+
+# A module's tables, under PyTorch's names. Each maps a hook's number to the hook, or to True where it is an option.
+HOOK_TABLES = (
+    "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hooks", "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called", "_backward_pre_hooks", "_backward_hooks", "_state_dict_pre_hooks",
+    "_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks",
+)  # fmt: skip
+_numbers = itertools.count()
+
+
+class HookHandle(RemovableHandle):
+    """A hook's number, `id`, and the tables in which it stands."""
+
+    def __init__(self, hooks_dict: Hooks, *, extra_dict: Hooks | list[Hooks] | None = None) -> None:
+        self._tables = [hooks_dict, *([extra_dict] if isinstance(extra_dict, dict) else extra_dict or [])]
+        self.id = next(number for number in _numbers if number not in hooks_dict)  # a pickle brings its own numbers
+
+    def remove(self) -> None:
+        """Unregister the hook."""
+        for table in self._tables:
+            table.pop(self.id, None)
+
+
+def add_hook(hooks: Hooks, hook: Callable[..., Any], prepend: bool = False, *options: tuple[Hooks, bool]) -> HookHandle:
+    """Enter a hook in its table, and in the table of each option that is on."""
+    earlier, chosen = list(hooks) if prepend else [], [table for table, on in options if on]
+    handle = HookHandle(hooks, extra_dict=chosen)
+    hooks[handle.id] = hook
+    for table in chosen:
+        table[handle.id] = True
+    for key in earlier:
+        hooks[key] = hooks.pop(key)
+    return handle
+
 
 class Hook(NamedTuple):
-    """A user's function and how it wants to be called."""
+    """A hook with its options, as pickles from microdl 0.1 hold it."""
 
     function: Callable[..., Any]
     with_kwargs: bool = False
@@ -38,12 +75,12 @@ def locate(error: Exception, module: Module) -> None:
 
 def call_with_hooks(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run the pre-hooks, `forward` and the hooks, and arrange for the backward hooks to run."""
-    output, waiting = None, list(module._forward_hooks.values())
+    output, waiting = None, list(module._forward_hooks.items())
     try:
-        for hook in list(module._forward_pre_hooks.values()):
-            if hook.with_kwargs:
-                args, kwargs = hook.function(module, args, kwargs) or (args, kwargs)
-            elif (changed := hook.function(module, args)) is not None:
+        for key, hook in list(module._forward_pre_hooks.items()):
+            if key in module._forward_pre_hooks_with_kwargs:
+                args, kwargs = hook(module, args, kwargs) or (args, kwargs)
+            elif (changed := hook(module, args)) is not None:
                 args = changed if isinstance(changed, tuple) else (changed,)
         watch = None
         if state.grad_enabled and (module._backward_hooks or module._backward_pre_hooks):
@@ -52,12 +89,13 @@ def call_with_hooks(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any
             watch = BackwardWatch(module)
         given, args = args, watch.inputs(args) if watch else args
         output = module.forward(*args, **kwargs)
+        waiting = list(module._forward_hooks.items())
         while waiting:
-            output = _after(waiting.pop(0), module, args, kwargs, output)
+            output = _after(*waiting.pop(0), module, args, kwargs, output)
     except Exception:
-        for hook in waiting:
-            if hook.always_call:
-                _after(hook, module, args, kwargs, output)
+        for key, hook in waiting:
+            if key in module._forward_hooks_always_called:
+                _after(key, hook, module, args, kwargs, output)
         raise
     if watch is None:
         return output
@@ -67,6 +105,7 @@ def call_with_hooks(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any
     return watch.outputs(output)
 
 
-def _after(hook: Hook, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
-    changed = hook.function(module, args, kwargs, output) if hook.with_kwargs else hook.function(module, args, output)
+def _after(key: Any, hook: Callable[..., Any], module: Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
+    with_kwargs = key in module._forward_hooks_with_kwargs
+    changed = hook(module, args, kwargs, output) if with_kwargs else hook(module, args, output)
     return output if changed is None else changed

@@ -16,6 +16,7 @@ from microdl.nn.modules.normalization import _Affine
 class _NormBase(_Affine):
     """A norm that can keep running statistics."""
 
+    _version = 2  # the first with `num_batches_tracked`
     _ranks: ClassVar[tuple[int, ...]] = ()
 
     def __init__(
@@ -57,11 +58,15 @@ class _NormBase(_Affine):
     def _check_input_dim(self, input: Tensor) -> None:
         check_rank(type(self).__name__, input, *self._ranks)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        if self.num_batches_tracked is not None and f"{prefix}running_mean" in state_dict:
-            # Many published weights are older than this counter.
-            state_dict.setdefault(f"{prefix}num_batches_tracked", zeros((), dtype=_dtype.int64))
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *rest: Any, **named: Any
+    ) -> None:
+        counter, key = self.num_batches_tracked, f"{prefix}num_batches_tracked"
+        if counter is not None and f"{prefix}running_mean" in state_dict:  # many published weights are older than it
+            state_dict.setdefault(key, zeros((), dtype=_dtype.int64))
+        elif counter is not None and not counter.is_meta and (local_metadata.get("version") or 1) < 2:
+            state_dict.setdefault(key, counter)
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest, **named)
 
     def extra_repr(self) -> str:
         options = f"eps={self.eps}, momentum={self.momentum}, affine={self.affine}, bias={self.bias is not None}"

@@ -18,7 +18,7 @@ class _Container(Module):
 
     @property
     def _items(self) -> Members:
-        return Members(self, self._holds)
+        return getattr(self, self._holds)
 
     def _put(self, name: str, item: Any) -> None:
         if self._holds == PARAMETER and isinstance(item, Tensor) and not isinstance(item, Parameter):
@@ -47,8 +47,7 @@ class _List(_Container):
         items = list(self)
         change(items)
         renumbered = self._like(items)  # which checks them, before anything here is lost
-        for name in self._items:
-            del self._items[name]
+        self._items.clear()
         self._items.update(renumbered._items)
         return self
 
@@ -56,7 +55,7 @@ class _List(_Container):
         return ModuleList(items) if self._holds == CHILD else ParameterList(items)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._items.values())
+        return iter(list(self._items.values()))
 
     def __getitem__(self, index: int | slice) -> Any:
         return self._like(list(self)[index]) if isinstance(index, slice) else self._items[self._name_at(index)]
@@ -105,10 +104,8 @@ class Sequential(_List):
             self.add_module(str(name), module)
 
     def forward(self, input: Any) -> Any:
-        attributes = self.__dict__
-        for name, kind in self._kinds.items():
-            if kind == CHILD:
-                input = attributes[name](input)
+        for module in self._modules.values():
+            input = module(input)
         return input
 
     def _like(self, items: Iterable[Any]) -> Sequential:
@@ -149,7 +146,7 @@ class _Dict(_Container, MutableMapping[str, Any]):
     __eq__, __hash__ = object.__eq__, object.__hash__  # a module is equal only to itself
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._items)
+        return iter(list(self._items))
 
     def __getitem__(self, key: str) -> Any:
         return self._items[key]

@@ -16,9 +16,18 @@ from microdl._ops.copying import parse_destination
 from microdl._ops.creation import empty_like
 from microdl._ops.history import RemovableHandle
 from microdl._tensor import Tensor
-from microdl.nn.modules import _loading
-from microdl.nn.modules._calling import Hook, call_with_hooks, locate
-from microdl.nn.modules._members import BUFFER, CHILD, PARAMETER, Members, MembersOfKind, SetByInit
+from microdl.nn.modules import _loading, _pickles
+from microdl.nn.modules._calling import HOOK_TABLES, add_hook, call_with_hooks, locate
+from microdl.nn.modules._members import (
+    BUFFER,
+    CHILD,
+    KINDS,
+    NOUNS,
+    PARAMETER,
+    MembersOfKind,
+    not_initialized,
+    without_mirrors,
+)
 from microdl.nn.parameter import Buffer, Parameter
 
 
@@ -29,25 +38,21 @@ class Module:
     `forward`. Calling the module runs `forward` and the hooks.
     """
 
-    _parameters, _buffers, _modules = MembersOfKind(PARAMETER), MembersOfKind(BUFFER), MembersOfKind(CHILD)
-    _kinds: Any = SetByInit()
-    _forward_hooks: Any = SetByInit()
+    _version = 1  # of the layout of this class's entries in a `state_dict`, for `_load_from_state_dict` to read
+    _parameters, _buffers, _modules = MembersOfKind(), MembersOfKind(), MembersOfKind()
+    _non_persistent_buffers_set: set[str]
+    training: bool
 
     def __init__(self) -> None:
-        self._kinds = {}
-        self._non_persistent_buffers_set: set[str] = set()
-        self._forward_hooks = {}
-        self._forward_pre_hooks: dict[object, Hook] = {}
-        self._backward_hooks: dict[object, Hook] = {}
-        self._backward_pre_hooks: dict[object, Hook] = {}
-        self.training = True
+        vars(self).update(training=True, _non_persistent_buffers_set=set(), _is_full_backward_hook=None)
+        vars(self).update({table: OrderedDict() for table in HOOK_TABLES})
+        for kind in KINDS:
+            object.__setattr__(self, kind, {})
 
     # Calling
 
-    if TYPE_CHECKING:  # subclasses choose their own arguments and attributes
+    if TYPE_CHECKING:  # subclasses choose their own arguments
         forward: Callable[..., Any]
-
-        def __getattr__(self, name: str) -> Any: ...
 
     else:
 
@@ -69,21 +74,23 @@ class Module:
         self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
     ) -> RemovableHandle:
         """Call `hook(module, args)` before each `forward`. It may return new arguments."""
-        return _add_hook(self._forward_pre_hooks, Hook(hook, with_kwargs), prepend)
+        return add_hook(self._forward_pre_hooks, hook, prepend, (self._forward_pre_hooks_with_kwargs, with_kwargs))
 
     def register_forward_hook(
         self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False, always_call: bool = False
     ) -> RemovableHandle:
         """Call `hook(module, args, output)` after each `forward`. It may return a new output."""
-        return _add_hook(self._forward_hooks, Hook(hook, with_kwargs, always_call), prepend)
+        options = (self._forward_hooks_with_kwargs, with_kwargs), (self._forward_hooks_always_called, always_call)
+        return add_hook(self._forward_hooks, hook, prepend, *options)
 
     def register_full_backward_pre_hook(self, hook: Callable[..., Any], prepend: bool = False) -> RemovableHandle:
         """Call `hook(module, grad_output)` when backward reaches the outputs. It may return a new `grad_output`."""
-        return _add_hook(self._backward_pre_hooks, Hook(hook), prepend)
+        return add_hook(self._backward_pre_hooks, hook, prepend)
 
     def register_full_backward_hook(self, hook: Callable[..., Any], prepend: bool = False) -> RemovableHandle:
         """Call `hook(module, grad_input, grad_output)` in backward. It may return a new `grad_input`."""
-        return _add_hook(self._backward_hooks, Hook(hook), prepend)
+        self._is_full_backward_hook = True  # for PyTorch, should it unpickle this module
+        return add_hook(self._backward_hooks, hook, prepend)
 
     def register_backward_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
         """The older name of `register_full_backward_hook`."""
@@ -91,8 +98,18 @@ class Module:
 
     # Members
 
+    def __getattr__(self, name: str) -> Any:
+        attributes = vars(self)
+        if _pickles.upgrade(attributes):  # a subclass's own `__setstate__` left that undone
+            return getattr(self, name)
+        if kind := _kind_of(self, name):  # only a call from a subclass gets here: members are attributes too
+            return attributes[kind][name]
+        if name in HOOK_TABLES and CHILD not in attributes:
+            raise not_initialized(self)
+        return object.__getattribute__(self, name)  # raises Python's own error, or the one from inside a property
+
     def __setattr__(self, name: str, value: Any) -> None:
-        kind = vars(self).get("_kinds", {}).get(name)
+        kind = _kind_of(self, name)
         if isinstance(value, Parameter) or kind == PARAMETER:
             self._register(PARAMETER, name, value)
         elif isinstance(value, Module) or kind == CHILD:
@@ -105,20 +122,34 @@ class Module:
             super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
-        super().__delattr__(name)
-        self._kinds.pop(name, None)
+        if kind := _kind_of(self, name):
+            del getattr(self, kind)[name]
+            self._non_persistent_buffers_set.discard(name)
+        else:
+            super().__delattr__(name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return without_mirrors(vars(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _pickles.upgrade(vars(self))
+        for kind in KINDS:
+            getattr(self, kind, None)  # which mirrors the members
 
     def _register(self, kind: str, name: str, member: Any, persistent: bool = True, replace: bool = True) -> None:
-        members, expected = Members(self, kind), {PARAMETER: Parameter, BUFFER: Tensor, CHILD: Module}[kind]
+        members, expected = getattr(self, kind), {PARAMETER: Parameter, BUFFER: Tensor, CHILD: Module}[kind]
         if not isinstance(name, str):
-            raise TypeError(f"the name of a {kind} must be a string, got {type(name).__name__}")
+            raise TypeError(f"the name of a {NOUNS[kind]} must be a string, got {type(name).__name__}")
         if not name or "." in name:
-            raise KeyError(f"the name of a {kind} cannot be empty or contain '.', got {name!r}")
+            raise KeyError(f"the name of a {NOUNS[kind]} cannot be empty or contain '.', got {name!r}")
         if member is not None and not isinstance(member, expected):
             found = type(member).__name__
-            raise TypeError(f"cannot assign {found} as {kind} {name!r} ({expected.__name__} or None expected)")
+            raise TypeError(f"cannot assign {found} as {NOUNS[kind]} {name!r} ({expected.__name__} or None expected)")
         if not replace and name not in members and hasattr(self, name):
             raise KeyError(f"attribute {name!r} already exists")
+        if (former := _kind_of(self, name)) and former != kind:
+            del getattr(self, former)[name]
         members[name] = member
         (self._non_persistent_buffers_set.discard if persistent else self._non_persistent_buffers_set.add)(name)
 
@@ -139,8 +170,8 @@ class Module:
     def _get(self, kind: str, target: str) -> Any:
         path, _, name = target.rpartition(".")
         owner = self.get_submodule(path)
-        if (member := Members(owner, kind).get(name)) is None:
-            raise AttributeError(f"{type(owner).__name__} has no {kind} {name!r}, on the way to {target!r}")
+        if (member := getattr(owner, kind).get(name)) is None:
+            raise AttributeError(f"{type(owner).__name__} has no {NOUNS[kind]} {name!r}, on the way to {target!r}")
         return member
 
     def get_submodule(self, target: str) -> Module:
@@ -165,9 +196,11 @@ class Module:
     # Walking the tree
 
     def _own(self, kind: str) -> list[tuple[str, Any]]:
-        attributes = vars(self)
-        names = [name for name, each in self._kinds.items() if each == kind]
-        return [(name, attributes[name]) for name in names if attributes[name] is not None]
+        return [(name, member) for name, member in getattr(self, kind).items() if member is not None]
+
+    def _persistent(self) -> list[tuple[str, Any]]:
+        tensors = self._own(PARAMETER) + self._own(BUFFER)
+        return [(name, tensor) for name, tensor in tensors if name not in self._non_persistent_buffers_set]
 
     def named_modules(
         self, memo: set[Module] | None = None, prefix: str = "", remove_duplicate: bool = True
@@ -255,9 +288,9 @@ class Module:
 
     # Devices and types
 
-    def _apply(self, fn: Callable[[Tensor], Tensor]) -> Self:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Convert every tensor. Parameters keep their identity, so an optimizer that holds them still works."""
-        for child in self.children():
+        for child in self.children() if recurse else ():
             child._apply(fn)
         with no_grad():
             for _, parameter in self._own(PARAMETER):
@@ -277,9 +310,9 @@ class Module:
             raise DTypeError(f"Module.to needs a floating-point dtype, got {dtype}")
         return self._apply(lambda each: each.to(device=device, dtype=dtype if each.is_floating_point() else None))
 
-    def to_empty(self, *, device: DeviceLike | None) -> Self:
+    def to_empty(self, *, device: DeviceLike | None, recurse: bool = True) -> Self:
         """Move to a device without copying any values, as a model built on "meta" must."""
-        return self._apply(lambda each: empty_like(each, device=each.device if device is None else device))
+        return self._apply(lambda each: empty_like(each, device=each.device if device is None else device), recurse)
 
     def type(self, dst_type: Any) -> Self:
         """Convert every tensor, those of integers too."""
@@ -318,10 +351,18 @@ class Module:
         self, destination: dict[str, Any] | None = None, prefix: str = "", keep_vars: bool = False
     ) -> dict[str, Any]:
         """The parameters and persistent buffers by path. They share memory with the live tensors."""
-        destination = OrderedDict() if destination is None else destination
+        if destination is None:
+            destination = OrderedDict()
+            vars(destination)["_metadata"] = OrderedDict()
+        metadata = getattr(destination, "_metadata", {})[prefix[:-1]] = {"version": self._version}
+        for hook in list(self._state_dict_pre_hooks.values()):
+            hook(self, prefix, keep_vars)
         self._save_to_state_dict(destination, prefix, keep_vars)
         for name, child in self._own(CHILD):
             child.state_dict(destination=destination, prefix=f"{prefix}{name}.", keep_vars=keep_vars)
+        for hook in list(self._state_dict_hooks.values()):
+            if (changed := hook(self, destination, prefix, metadata)) is not None:
+                destination = changed
         return destination
 
     def load_state_dict(
@@ -333,10 +374,32 @@ class Module:
         """
         return _loading.load(self, state_dict, strict, assign)
 
+    def register_state_dict_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """Call `hook(module, prefix, keep_vars)` before this module's entries are added to a `state_dict`."""
+        return add_hook(self._state_dict_pre_hooks, hook)
+
+    def register_state_dict_post_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """Call `hook(module, state_dict, prefix, local_metadata)` once they and its children's are, to edit them."""
+        return add_hook(self._state_dict_hooks, hook)
+
+    _register_state_dict_hook = register_state_dict_post_hook
+
+    def register_load_state_dict_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """Call `hook(module, state_dict, prefix, ...)` before loading, with `_load_from_state_dict`'s arguments."""
+        return self._register_load_state_dict_pre_hook(hook, with_module=True)
+
+    def _register_load_state_dict_pre_hook(
+        self, hook: Callable[..., Any], with_module: bool = False
+    ) -> RemovableHandle:
+        return add_hook(self._load_state_dict_pre_hooks, _loading._WrappedHook(hook, self if with_module else None))
+
+    def register_load_state_dict_post_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """Call `hook(module, incompatible_keys)` once this module and its children are loaded. It may edit the keys."""
+        return add_hook(self._load_state_dict_post_hooks, hook)
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        for name, tensor in self._own(PARAMETER) + self._own(BUFFER):
-            if name not in self._non_persistent_buffers_set:
-                destination[prefix + name] = tensor if keep_vars else tensor.detach()
+        for name, tensor in self._persistent():
+            destination[prefix + name] = tensor if keep_vars else tensor.detach()
         if hasattr(type(self), "get_extra_state"):
             destination[prefix + _loading.EXTRA_STATE] = self.get_extra_state()
 
@@ -350,8 +413,11 @@ class Module:
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        """Subclasses override this, with PyTorch's arguments, to edit the entries before they are checked."""
-        _loading.plan_loading(self, state_dict, prefix, local_metadata, missing_keys, error_msgs)
+        """Copy in this module's own entries. Subclasses override it, to convert those of an older `_version`."""
+        arguments = state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        for hook in list(self._load_state_dict_pre_hooks.values()):
+            hook(*arguments)
+        _loading.load_own(self, *arguments)
 
     # Printing
 
@@ -374,9 +440,9 @@ def _join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
-def _add_hook(hooks: dict[object, Any], hook: Any, prepend: bool) -> RemovableHandle:
-    earlier = list(hooks) if prepend else []
-    handle = RemovableHandle(hooks, hook)
-    for key in earlier:
-        hooks[key] = hooks.pop(key)
-    return handle
+def _kind_of(module: Module, name: str) -> str | None:
+    attributes = module.__dict__
+    for kind in KINDS:
+        if name in attributes.get(kind, ()):
+            return kind
+    return None
