@@ -27,7 +27,9 @@ def strong_wolfe(
     """The trial to accept, and how many were made. The first has `length`, and at most `retries` follow it."""
 
     def is_too_far(trial: Trial) -> bool:
-        return not trial.loss <= start.loss + _DECREASE * trial.length * start.slope  # NaN is too far as well
+        # Near a minimum the fall may be too small for the loss's type to show, and is then not asked for.
+        highest = start.gradient.new_tensor(start.loss + _DECREASE * trial.length * start.slope).item()
+        return not trial.loss <= highest  # NaN is too far as well
 
     def is_flat(trial: Trial) -> bool:
         return abs(trial.slope) <= -_FLATTENING * start.slope

@@ -92,9 +92,10 @@ class Optimizer:
             warnings.warn("a parameter group has duplicate parameters; each is updated once a step", stacklevel=3)
 
         param_group["params"] = [parameter for _, parameter in unique.values()]
+        named = {name is not None for name, _ in unique.values()}
+        if len(named | {"param_names" in group for group in self.param_groups if group["params"]}) > 1:
+            raise ValueError("either all the parameters of an optimizer have names or none has")
         if names := [name for name, _ in unique.values() if name is not None]:
-            if len(names) < len(unique):
-                raise ValueError("either all parameters of a group have names or none has")
             param_group["param_names"] = names
         for option, default in self.defaults.items():
             if param_group.setdefault(option, default) is required:

@@ -258,6 +258,7 @@ def test_a_users_own_optimizer():
         (lambda w: optim.SGD(w), TypeError, "wrap it in a list"),
         (lambda w: optim.SGD({w}), TypeError, "fixed order"),
         (lambda w: optim.SGD([1.0]), TypeError, "got float"),
+        (lambda w: optim.SGD([("w", w)]).add_param_group({"params": w.detach()}), ValueError, "names or none"),
         (lambda w: optim.SGD([w * 2]), ValueError, "non-leaf"),
         (lambda w: optim.SGD([w], lr=-1), ValueError, "lr must be at least 0, got -1"),
         (lambda w: optim.SGD([w], nesterov=True), ValueError, "nesterov needs a momentum"),

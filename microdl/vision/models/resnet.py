@@ -1,16 +1,13 @@
-"""Residual networks (He et al., 2015). Names and `state_dict` keys are torchvision's, so published weights load."""
+"""Residual networks (He et al., 2015)."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
 
 from microdl import nn
-from microdl._errors import explain_missing_names
 from microdl._tensor import Tensor
-
-__all__ = ["BasicBlock", "Bottleneck", "ResNet", "resnet9", "resnet18", "resnet34", "resnet50"]
-explain_missing_names(__name__)
+from microdl.vision.models._weights import WeightsEnum, builder, imagenet
 
 NormLayer = Callable[[int], nn.Module]
 
@@ -138,28 +135,28 @@ class ResNet(nn.Module):
         return self.fc(self.avgpool(x).flatten(1))
 
 
-def _resnet(name: str, block: type[_Block], layers: Sequence[int], weights: Any, **options: Any) -> ResNet:
-    if weights is not None:
-        raise NotImplementedError(
-            f"{name} does not download weights. Fetch a .pth or .safetensors file, such as timm/{name}.a1_in1k from "
-            f"Hugging Face, and call {name}().load_state_dict(microdl.load(path))"
-        )
-    return ResNet(block, layers, **options)
+class ResNet18_Weights(WeightsEnum):
+    """The published weights of ResNet-18."""
+
+    IMAGENET1K_V1 = DEFAULT = imagenet("resnet18-f37072fd", 11_689_512, 69.758, 89.078)
 
 
-def resnet18(pretrained: bool = False, progress: bool = True, *, weights: None = None, **kwargs: Any) -> ResNet:
-    """An untrained ResNet-18. Other keywords go to `ResNet`."""
-    return _resnet("resnet18", BasicBlock, (2, 2, 2, 2), pretrained or weights, **kwargs)
+class ResNet34_Weights(WeightsEnum):
+    """The published weights of ResNet-34."""
+
+    IMAGENET1K_V1 = DEFAULT = imagenet("resnet34-b627a593", 21_797_672, 73.314, 91.420)
 
 
-def resnet34(pretrained: bool = False, progress: bool = True, *, weights: None = None, **kwargs: Any) -> ResNet:
-    """An untrained ResNet-34. Other keywords go to `ResNet`."""
-    return _resnet("resnet34", BasicBlock, (3, 4, 6, 3), pretrained or weights, **kwargs)
+class ResNet50_Weights(WeightsEnum):
+    """The published weights of ResNet-50."""
+
+    IMAGENET1K_V1 = imagenet("resnet50-0676ba61", 25_557_032, 76.130, 92.862)
+    IMAGENET1K_V2 = DEFAULT = imagenet("resnet50-11ad3fa6", 25_557_032, 80.858, 95.434, resize_size=232)
 
 
-def resnet50(pretrained: bool = False, progress: bool = True, *, weights: None = None, **kwargs: Any) -> ResNet:
-    """An untrained ResNet-50. Other keywords go to `ResNet`."""
-    return _resnet("resnet50", Bottleneck, (3, 4, 6, 3), pretrained or weights, **kwargs)
+resnet18 = builder("resnet18", "ResNet-18", ResNet18_Weights, partial(ResNet, BasicBlock, (2, 2, 2, 2)))
+resnet34 = builder("resnet34", "ResNet-34", ResNet34_Weights, partial(ResNet, BasicBlock, (3, 4, 6, 3)))
+resnet50 = builder("resnet50", "ResNet-50", ResNet50_Weights, partial(ResNet, Bottleneck, (3, 4, 6, 3)))
 
 
 class _Residual(nn.Sequential):
