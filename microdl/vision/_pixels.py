@@ -13,6 +13,8 @@ from microdl._tensor import Tensor
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+LARGE = 2**19  # pixels, above which an image outgrows the cache and a few more calls cost nothing
+
 
 def height_and_width(size: int | Sequence[int]) -> tuple[int, int]:
     """A size given as one number or as two."""
@@ -24,6 +26,11 @@ def height_and_width(size: int | Sequence[int]) -> tuple[int, int]:
 
 def planes_of(picture: "Image | np.ndarray") -> np.ndarray:
     """A copy of the pixels, (C, H, W)."""
+    if not isinstance(picture, np.ndarray) and picture.mode == "RGB" and picture.width * picture.height > LARGE:
+        planes = np.empty((3, picture.height, picture.width), np.uint8)
+        for top in range(0, picture.height, 32):  # a strip stays in the cache through Pillow's several copies
+            planes[:, top : top + 32] = picture.crop((0, top, picture.width, min(top + 32, picture.height))).split()
+        return planes
     pixels = np.asarray(picture)
     if pixels.ndim not in (2, 3):
         raise ShapeError(f"an image array must have shape (H, W) or (H, W, C), got {pixels.shape}")

@@ -108,6 +108,15 @@ def test_masks(name, args, options):
     assert_same(*(function(mask, *args, **options) for function, mask in zip(functions, masks, strict=True)))
 
 
+@pytest.mark.parametrize("mode", [2, 3])
+def test_a_large_photo(mode):
+    picture = Image.fromarray(PIXELS).resize((901, 701))
+    bytes_of = [vision.transforms.functional.pil_to_tensor(picture) for _, vision in LIBRARIES]
+    assert_same(*bytes_of, levels=0)
+    functions = [vision.transforms.functional.resize for _, vision in LIBRARIES]
+    assert_same(*(resize(image[None, :, 9:], 100, mode) for resize, image in zip(functions, bytes_of, strict=True)))
+
+
 @pytest.mark.parametrize("old", ["uint8", "int16", "float32", "float64"])
 @pytest.mark.parametrize("new", ["uint8", "int16", "float32", "float64"])
 def test_scaling_between_types(old, new):

@@ -1,6 +1,8 @@
 """Pictures and folders as people have them."""
 
+import copy
 import io
+import pickle
 import struct
 import sys
 import zlib
@@ -141,9 +143,26 @@ def photo(*entries, cut=None):
 @pytest.mark.parametrize("orientation", range(10))
 def test_each_orientation(tmp_path, orientation):
     content = photo((0x0112, 3, 1, bytes([orientation])))
-    result = load(tmp_path, content)
-    np.testing.assert_array_equal(result, ImageOps.exif_transpose(Image.open(io.BytesIO(content))))
-    np.testing.assert_array_equal(ImageOps.exif_transpose(result), result)
+    expected = ImageOps.exif_transpose(Image.open(io.BytesIO(content)))
+    for use in (
+        ImageOps.exif_transpose,  # which must find nothing left to do
+        copy.deepcopy,
+        lambda image: pickle.loads(pickle.dumps(image)),
+        lambda image: image.crop((-1, 2.5, 5, 7)).crop((1, 0, 4, 3)),
+        lambda image: image.convert("L").rotate(30),
+        lambda image: image.thumbnail((5, 5)) or image,
+        lambda image: image.paste("red", (0, 0, 2, 3)) or image.crop((1, 1, 4, 4)),
+        *(lambda image, mode=mode: image.crop((1, 0, 7, 8)).resize((3, 5), mode) for mode in Image.Resampling),
+    ):
+        np.testing.assert_array_equal(use(load(tmp_path, content)), use(expected.copy()))
+    assert load(tmp_path, content) == load(tmp_path, content)
+
+
+def test_a_sideways_photo_is_turned_only_once_it_is_small(tmp_path, monkeypatch):
+    turned, transpose = [], Image.Image.transpose
+    monkeypatch.setattr(Image.Image, "transpose", lambda image, how: turned.append(image.size) or transpose(image, how))
+    T.RandomResizedCrop(2)(load(tmp_path, photo((0x0112, 3, 1, b"\6"))))
+    assert [height for _, height in turned] == [2]
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -20,15 +20,6 @@ HEIC_EXTENSIONS = (".heic", ".heif", ".hif")
 
 _EXIF = b"Exif\0\0"
 _ORIENTATION, _PLANAR, _BITS = 274, 284, 258  # tags of TIFF and EXIF
-_TURNS = {
-    2: "FLIP_LEFT_RIGHT",
-    3: "ROTATE_180",
-    4: "FLIP_TOP_BOTTOM",
-    5: "TRANSPOSE",
-    6: "ROTATE_270",
-    7: "TRANSVERSE",
-    8: "ROTATE_90",
-}
 
 
 class MissingDecoder(FileFormatError):
@@ -72,12 +63,14 @@ def _can_read_heic() -> bool:
 def _decode(file: IO[bytes]) -> Any:
     from PIL.Image import fromarray
 
+    from microdl.vision.datasets._sideways import upright  # which imports Pillow
+
     image = _open(file)
     levels = _deep_levels(image, file)
     if levels is None:
         image.load()
-        return _upright(_as_rgb(image), _orientation(image))
-    pixels = np.stack([_upright(fromarray(plane), _orientation(image)) for plane in levels], -1)
+        return upright(_as_rgb(image), _orientation(image))
+    pixels = np.stack([upright(fromarray(plane), _orientation(image)) for plane in levels], -1)
     return _as_tensor(_grounded(pixels, white=1) if len(levels) == 4 else pixels)
 
 
@@ -97,9 +90,6 @@ def _open(file: IO[bytes]) -> Any:
     return image
 
 
-# Which way is up
-
-
 def _orientation(image: Any) -> int:
     """EXIF's number for how a loaded image is turned. Pillow has already turned a TIFF, and removed its tag."""
     # Pillow stops at the first faulty field, so the fields are looked through here first.
@@ -114,16 +104,6 @@ def _orientation(image: Any) -> int:
     with suppress(Exception):
         return int(image.getexif()[_ORIENTATION])
     return 1
-
-
-def _upright(image: Any, orientation: int) -> Any:
-    from PIL.Image import Transpose
-
-    if orientation not in _TURNS:
-        return image
-    turned = image.transpose(Transpose[_TURNS[orientation]])
-    turned.info = {}  # or a viewer of a saved copy would turn it again
-    return turned
 
 
 # Transparency

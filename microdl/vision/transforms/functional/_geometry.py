@@ -9,7 +9,7 @@ from microdl._errors import ShapeError
 from microdl._ops.creation import from_numpy
 from microdl._tensor import Tensor
 from microdl.nn.functional import interpolate
-from microdl.vision._pixels import check_picture, height_and_width, per_channel, tensor_like
+from microdl.vision._pixels import LARGE, check_picture, height_and_width, per_channel, tensor_like
 from microdl.vision.transforms.functional._convert import get_dimensions, to_pil_image
 from microdl.vision.transforms.functional._kinds import (
     Interpolation,
@@ -126,6 +126,10 @@ def resize(
         return img.resize((columns, rows), pillow_filter(mode))
 
     smooth = mode in (InterpolationMode.BILINEAR, InterpolationMode.BICUBIC)
+    shrinks_photo = height * width > max(LARGE, 4 * rows * columns) and img.numel() > 0
+    if shrinks_photo and smooth and antialias and img.dtype.name == "uint8" and img.is_cpu:  # with no copy as floats
+        planes = [resize(to_pil_image(plane), (rows, columns), mode) for plane in img.reshape(-1, height, width)]
+        return from_numpy(np.stack(planes)).reshape(*img.shape[:-2], rows, columns)
     batch = as_float(img).reshape(-1, channels, height, width)
     result = interpolate(batch, (rows, columns), mode=mode.value, antialias=smooth and bool(antialias))
     return rounded_like(img, result).reshape(*img.shape[:-2], rows, columns)
