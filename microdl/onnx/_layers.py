@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +10,10 @@ import numpy as np
 
 from microdl._kernels.axis_maps import Adaptive, AxisMap, Interpolation, Padding, Sliding, table_of
 from microdl._kernels.geometry import ConvGeometry
-from microdl.onnx._builder import Value
+from microdl.onnx._builder import OnnxExporterError, Value
 from microdl.onnx._general import Form
+from microdl.onnx._sizes import is_free, samples_of
+from microdl.onnx._tables import rows_of
 
 
 def _window(geometry: ConvGeometry) -> dict[str, Any]:
@@ -25,19 +28,31 @@ def _window(geometry: ConvGeometry) -> dict[str, Any]:
 
 def _conv(x: Value, weight: Value, bias: Value | None, geometry: ConvGeometry) -> Value:
     before, after = zip(*geometry.padding, strict=True)
-    if min(after) < 0:  # only in the gradient of a transposed convolution
-        x = x("Pad", [0] * (geometry.rank + 4) + [min(each, 0) for each in after])
-    return x("Conv", weight, bias, pads=[*before, *(max(each, 0) for each in after)], **_window(geometry))
+    if is_free(before, after) or min(after) < 0:  # "same" with a stride, or the gradient of a transposed convolution
+        return x("Pad", [0, 0, *before, 0, 0, *after])("Conv", weight, bias, **_window(geometry))
+    return x("Conv", weight, bias, pads=[*before, *after], **_window(geometry))
 
 
 def _conv_transpose(x: Value, weight: Value, bias: Value | None, geometry: ConvGeometry) -> Value:
-    before = np.array(geometry.padding)[:, 0]
-    steps, kernel = np.array(x.shape[2:]) - 1, np.array(weight.shape[2:])
-    excess = steps * geometry.stride + (kernel - 1) * geometry.dilation + 1 - before - geometry.input_shape[2:]
-    pads, (blanks, extra) = [*before.tolist(), *excess.clip(0).tolist()], divmod((-excess).clip(0), geometry.stride)
-    if blanks.any():  # ONNX Runtime takes no output_padding of a whole stride, which is as good as more input
-        x = x("Pad", [0] * (geometry.rank + 4) + blanks.tolist())
-    return x("ConvTranspose", weight, bias, pads=pads, output_padding=extra.tolist(), **_window(geometry))
+    before = [each for each, _ in geometry.padding]
+    sides = x.shape[2:], weight.shape[2:], geometry.stride, geometry.dilation, before, geometry.input_shape[2:]
+    excess = [
+        (old - 1) * step + (taps - 1) * gap + 1 - cut - new
+        for old, taps, step, gap, cut, new in zip(*sides, strict=True)
+    ]
+    # ONNX Runtime takes no output_padding of a whole stride.
+    if is_free(before, excess) or any(-each >= step for each, step in zip(excess, geometry.stride, strict=True)):
+        x = x("ConvTranspose", weight, **_window(geometry))(
+            "Pad", [0 - each for each in (0, 0, *before, 0, 0, *excess)]
+        )
+        return x if bias is None else x + bias.reshape(-1, *[1] * geometry.rank)
+    pads, extra = [*before, *(max(each, 0) for each in excess)], [max(-each, 0) for each in excess]
+    return x("ConvTranspose", weight, bias, pads=pads, output_padding=extra, **_window(geometry))
+
+
+def _linear(x: Value, weight: Value, bias: Value | None) -> Value:
+    needs_zeros = bias is None and x.builder.opset < 11
+    return x("Gemm", weight, np.zeros(1, x.dtype) if needs_zeros else bias, transB=1)
 
 
 def _affine(x: Value, weight: Value | None, bias: Value | None) -> tuple[Any, Any]:
@@ -58,22 +73,40 @@ def _group_norm(x: Value, weight: Value | None, bias: Value | None, groups: int,
     return result if bias is None else result + bias.reshape(*by_channel)
 
 
+def _is_fixed(axis: AxisMap) -> bool:
+    return not is_free(*vars(axis).values())
+
+
+def _is_global(axes: Sequence[Any]) -> bool:
+    """Whether there is one window, over all of a space whose size is free."""
+
+    def spans(axis: Any) -> bool:
+        return isinstance(axis, Sliding) and (axis.kernel, axis.padding, axis.dilation) == (axis.size, 0, 1)
+
+    whole = all(axis.length == 1 and (isinstance(axis, Adaptive) or spans(axis)) for axis in axes)
+    return whole and not all(map(_is_fixed, axes))
+
+
 def _evenly_spaced(axes: Sequence[AxisMap]) -> list[Sliding] | None:
     windows = []
     for axis in axes:
-        if isinstance(axis, Adaptive) and axis.size % axis.length == 0:
+        if isinstance(axis, Adaptive) and _is_fixed(axis) and axis.size % axis.length == 0:
             step = axis.size // axis.length
             axis = Sliding(axis.size, axis.length, step, step, 0, 1, False, "inside")
-        if not isinstance(axis, Sliding) or _trailing(axis) >= axis.kernel:
+        if not isinstance(axis, Sliding) or is_free(axis.kernel, axis.stride, axis.padding, axis.dilation):
+            return None
+        if _trailing(axis) >= axis.kernel:  # which ONNX Runtime refuses
             return None
         windows.append(axis)
     return windows
 
 
 def _trailing(axis: Sliding) -> int:
-    """The padding that the last window reaches into. Runtimes disagree on ceil_mode, so it is spelled out."""
-    reach = (axis.length - 1) * axis.stride + (axis.kernel - 1) * axis.dilation + 1
-    return max(axis.padding, reach - axis.padding - axis.size)
+    """The padding that the last window may reach into. Runtimes disagree on ceil_mode, so it is spelled out."""
+    last = (axis.kernel - 1) * axis.dilation
+    if _is_fixed(axis):
+        return max(axis.padding, (axis.length - 1) * axis.stride + last + 1 - axis.padding - axis.size)
+    return min(axis.padding + axis.stride - 1, last) if axis.ceil_mode else axis.padding
 
 
 def _pooled(x: Value, type: str, windows: Sequence[Sliding], **attributes: Any) -> Value:
@@ -82,64 +115,103 @@ def _pooled(x: Value, type: str, windows: Sequence[Sliding], **attributes: Any) 
     return x(type, kernel_shape=kernel, strides=strides, pads=pads, **attributes)
 
 
+def _gathered(x: Value, axis: AxisMap, place: int, rank: int, transposed: bool = False) -> tuple[Value, Value | None]:
+    """`x` with one axis as (length, taps), straight from the map's table, and the taps' weights unless all are 1."""
+    if _is_fixed(axis):
+        table = table_of(axis, transposed).padded()
+        sources, weights = (
+            x.like(table[0]),
+            None if table[0].shape[1] == 1 and (table[1] == 1).all() else x.like(table[1]),
+        )
+    elif transposed:
+        raise OnnxExporterError("the gradient of resample has no ONNX form with free sizes")
+    else:
+        sources, weights = rows_of(axis, x.builder)
+    if weights is None:
+        return x("Gather", sources.reshape(-1), axis=place), None
+    return x("Gather", sources, axis=place), weights.reshape(0, 0, *[1] * (rank + 1 - place))
+
+
 def _max_pool(x: Value, axes: Sequence[AxisMap]) -> Value:
+    if _is_global(axes):
+        return x("GlobalMaxPool")
     if windows := _evenly_spaced(axes):
-        return _pooled(x, "MaxPool", windows, dilations=[each.dilation for each in windows])
+        dilations = [each.dilation for each in windows]
+        return _pooled(x, "MaxPool", windows, **({"dilations": dilations} if max(dilations) > 1 else {}))
+    lowest = np.iinfo(x.dtype).min if x.dtype.kind in "iu" else -np.inf
     for place, axis in enumerate(axes, 2):
-        x = x("Gather", table_of(axis).padded()[0], axis=place)("ReduceMax", axes=[place + 1], keepdims=0)
+        x, weights = _gathered(x, axis, place, len(axes))
+        if weights is not None:
+            x = x if _is_fixed(axis) else weights.cast(bool).where(x, lowest)  # a fixed table repeats a real tap
+            x = x("ReduceMax", [place + 1], keepdims=0)
     return x
 
 
-def _averaged(x: Value, axes: Sequence[AxisMap]) -> Value | None:
+def _averaged(x: Value, axes: Sequence[Any]) -> Value | None:
+    if _is_global(axes) and all(isinstance(getattr(axis, "divisor", ""), str) for axis in axes):
+        return x("GlobalAveragePool")
     if (windows := _evenly_spaced(axes)) and all(each.dilation == 1 for each in windows):
-        if all(each.divisor == "inside" for each in windows):
+        if all(each.divisor == "inside" or (each.divisor, each.padding) == ("padded", 0) for each in windows):
             return _pooled(x, "AveragePool", windows, count_include_pad=0)
         if all(each.divisor == "padded" and _trailing(each) == each.padding for each in windows):
             return _pooled(x, "AveragePool", windows, count_include_pad=1)
     return None
 
 
+def _copies(axis: Interpolation) -> int | None:
+    """How often a nearest map repeats each position, if it is a whole number. Rounding could break other ties."""
+    count = axis.length // axis.size
+    if is_free(count, axis.step) or axis.length != axis.size * count:
+        return None
+    size = 4096 if is_free(axis.size) else axis.size
+    sources = table_of(dataclasses.replace(axis, size=size, length=size * count)).sources
+    return count if np.array_equal(sources, np.arange(size).repeat(count)) else None
+
+
 def _resized(x: Value, axes: Sequence[Any]) -> Value | None:
     if not isinstance(first := axes[0], Interpolation) or first.antialias:
         return None
-    if first.mode.startswith("nearest"):  # a whole number of copies, since rounding could break other ties differently
-        copies = [axis.length // axis.size for axis in axes]
-        repeated = (np.arange(axis.size).repeat(count) for axis, count in zip(axes, copies, strict=True))
-        if not all(map(np.array_equal, repeated, (table_of(axis).sources for axis in axes))):
+    opset = x.builder.opset
+    unused = np.empty(0, np.float32) if opset < 13 else None
+    if first.mode.startswith("nearest"):
+        if None in (copies := list(map(_copies, axes))) or opset < 9:
             return None
-        rounding: Any = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-        return x("Resize", None, np.array([1, 1, *copies], np.float32), **rounding)
-    if not first.align_corners and not all(np.isclose(axis.step, axis.size / axis.length, 1e-9) for axis in axes):
+        scales = np.array([1, 1, *copies], np.float32)
+        if opset < 11:
+            return x("Resize" if opset == 10 else "Upsample", scales, mode="nearest")
+        return x("Resize", unused, scales, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+    even = all(
+        np.allclose(samples_of(each.step), samples_of(each.size) / samples_of(each.length), 1e-9) for each in axes
+    )
+    if opset < 11 or not (first.align_corners or even):
         return None
     sizes = [*x.shape[:2], *(axis.length for axis in axes)]
     transformation = "align_corners" if first.align_corners else "half_pixel"
-    return x("Resize", None, None, sizes, mode=first.mode, coordinate_transformation_mode=transformation)
+    return x("Resize", unused, unused, sizes, mode=first.mode, coordinate_transformation_mode=transformation)
 
 
 def _padded(x: Value, axes: Sequence[Any]) -> Value | None:
     if not isinstance(axes[0], Padding) or axes[0].mode == "circular":
         return None
     pads = [0, 0, *(axis.before for axis in axes), 0, 0, *(axis.length - axis.size - axis.before for axis in axes)]
-    return x("Pad", pads, mode="reflect" if axes[0].mode == "reflect" else "edge") if min(pads) >= 0 else None
+    crops = any((samples_of(each) < 0).any() for each in pads)
+    return None if crops else x("Pad", pads, mode="reflect" if axes[0].mode == "reflect" else "edge")
 
 
 def _resample(x: Value, axes: Sequence[AxisMap], transposed: bool) -> Value:
     if not transposed and (result := _averaged(x, axes) or _resized(x, axes) or _padded(x, axes)):
         return result
-    for place, axis in enumerate(axes, 2):  # any other map, straight from its table
-        sources, weights = table_of(axis, transposed).padded()
-        if sources.shape[1] == 1 and (weights == 1).all():
-            x = x("Gather", sources[:, 0], axis=place)
-        else:
-            weights = weights.astype(x.dtype).reshape(*weights.shape, *[1] * (len(axes) + 1 - place))
-            x = (x("Gather", sources, axis=place) * weights)("ReduceSum", [place + 1], keepdims=0)
+    for place, axis in enumerate(axes, 2):
+        x, weights = _gathered(x, axis, place, len(axes), transposed)
+        if weights is not None:
+            x = (x * weights.cast(x.dtype))("ReduceSum", [place + 1], keepdims=0)
     return x
 
 
 FORMS: dict[str, Form] = {
     "conv": _conv,
     "conv_input_grad": _conv_transpose,
-    "linear": lambda x, weight, bias: x("Gemm", weight, bias, transB=1),
+    "linear": _linear,
     "batch_norm_inference": _batch_norm,
     "group_norm": _group_norm,
     "max_pool": _max_pool,

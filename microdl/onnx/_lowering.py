@@ -1,49 +1,68 @@
-"""From traced graphs to ONNX nodes, with the batch size set free.
-
-A graph holds fixed sizes, so the model is lowered at several batch sizes. The nodes must come out the same. A constant
-that differs is then computed from the batch size: two sizes give the formula, and the third checks it.
-"""
+"""From a program to ONNX nodes."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from microdl._engine import OPS, Fused, Op, values_of
+from microdl._engine import OPS, Fused, Op
 from microdl._ops.creation import zeros
-from microdl.ir import Graph, TensorSpec, trace
-from microdl.onnx import _general, _layers
+from microdl._tree import leaves_of
+from microdl.ir import TensorSpec, trace
+from microdl.onnx import _elementwise, _general, _layers
 from microdl.onnx._builder import Builder, OnnxExporterError, Value
+from microdl.onnx._merging import Program, Slot, Step, Trace
+from microdl.onnx._sizes import is_free, number
 
-BATCH_SIZES = (2, 3, 5)  # not 1, at which broadcasting and squeezing behave differently
-FORMS = _general.FORMS | _layers.FORMS
-FIXED_ADVICE = "To export for the example's batch size alone, pass dynamic_axes={}"
+FORMS = _elementwise.FORMS | _general.FORMS | _layers.FORMS
+_MOST_LISTED = 16  # elements of a constant that are explained one by one
 
 
-def lower(graph: Graph, builder: Builder, inputs: Sequence[Value]) -> list[Value]:
-    """Add the graph's ops to `builder`, and return its outputs."""
-    values = {id: builder.constant(values_of(each)) for id, each in graph.constants.items()}
-    values |= {spec.id: value for spec, value in zip(graph.inputs, inputs, strict=True)}
-    used = {spec.id for specs in (graph.outputs, *(record.inputs for record in graph.ops)) for spec in specs}
-    for record in graph.ops:
-        op, fields = record._call()
-        args = [values[each.id] if isinstance(each, TensorSpec) else each for each in fields]
-        builder.origin = op.name
+def lower(program: Program, builder: Builder, inputs: Sequence[Value]) -> list[Value]:
+    """Add the program's steps to `builder`, and return its outputs."""
+    values = dict(zip(program.inputs, inputs, strict=True))
+    used = {*program.outputs, *(arg for step in program.steps for arg in step.args if isinstance(arg, Slot))}
+
+    def arguments(args: Sequence[Any]) -> list[Any]:
+        slots = [arg for arg in args if isinstance(arg, Slot)]
+        for slot in reversed(slots):
+            if slot in values:
+                values[slot].publish_sizes()
+        for slot in slots:
+            if slot not in values:
+                if is_free(slot.shape):  # its sizes may be products of the op's options, as in arange(h * w).view(h, w)
+                    for size in filter(is_free, leaves_of(args)):
+                        builder.formulas.explain(size)
+                values[slot] = _described(_constant(builder, slot), slot)
+        return [values[arg] if isinstance(arg, Slot) else arg for arg in args]
+
+    for value in inputs:
+        value.publish_sizes()
+    for step in program.steps:
+        op, builder.origin = step.op, step.op.name
+        args = arguments(step.args)
         # A user's op may share its name with a built-in one; and the forms give no extras.
-        if OPS.get(op.name) is op and op.name in FORMS and used.isdisjoint(spec.id for spec in record.outputs[1:]):
+        if OPS.get(op.name) is op and op.name in FORMS and used.isdisjoint(step.outputs[1:]):
             results = [FORMS[op.name](*_with_numbers_as_values(op, args))]
         elif isinstance(op, Fused):
-            wanted = max(place for place, spec in enumerate(record.outputs, 1) if spec.id in used)
-            results = _by_definition(op, fields, wanted, [each for each in args if isinstance(each, Value)])
+            wanted = max(place for place, slot in enumerate(step.outputs, 1) if slot in used)
+            results = _by_definition(step, wanted, [each for each in args if isinstance(each, Value)])
         else:
             advice = "" if OPS.get(op.name) is op else "; give its Op a definition= in tensor operations"
             raise OnnxExporterError(f"the op {op.name} has no ONNX form{advice}")
-        for spec, result in zip(record.outputs, results, strict=False):
-            values[spec.id] = dataclasses.replace(result, shape=spec.shape, dtype=spec.dtype.numpy)
-    return [values[spec.id] for spec in graph.outputs]
+        for slot, result in zip(step.outputs, results, strict=False):
+            values[slot] = _described(result, slot)
+            values[slot].publish_sizes()
+    builder.origin = "the output"
+    return arguments(program.outputs)
+
+
+def _described(value: Value, slot: Slot) -> Value:
+    return dataclasses.replace(value, shape=slot.shape, dtype=slot.dtype)
 
 
 def _with_numbers_as_values(op: Op, args: list[Any]) -> list[Any]:
@@ -54,63 +73,52 @@ def _with_numbers_as_values(op: Op, args: list[Any]) -> list[Any]:
     return [model.like(arg) if place in operands else arg for place, arg in enumerate(args)]
 
 
-def _by_definition(op: Fused, fields: Sequence[Any], wanted: int, inputs: Sequence[Value]) -> list[Value]:
-    def definition(*tensors: Any) -> Any:
-        given = iter(tensors)
-        outputs = op.definition(*(next(given) if isinstance(each, TensorSpec) else each for each in fields))
-        return outputs[:wanted] if op.extras else outputs
+def _by_definition(step: Step, wanted: int, inputs: Sequence[Value]) -> list[Value]:
+    op, shared = step.op, dict[Any, Any]()
 
-    examples = (zeros(each.shape, dtype=each.dtype) for each in fields if isinstance(each, TensorSpec))
+    @functools.cache
+    def traced(*fields: Any) -> Trace:
+        def definition(*tensors: Any) -> Any:
+            given = iter(tensors)
+            outputs = op.definition(*(next(given) if isinstance(each, TensorSpec) else each for each in fields))
+            return outputs[:wanted] if op.extras else outputs
+
+        examples = (zeros(each.shape, dtype=each.dtype) for each in fields if isinstance(each, TensorSpec))
+        return Trace(trace(definition, *examples), shared)
+
     try:
-        return lower(trace(definition, *examples), inputs[0].builder, inputs)
+        return lower(Program([traced(*call.args) for call in step.calls]), inputs[0].builder, inputs)
     except OnnxExporterError as error:
         raise OnnxExporterError(f"the op {op.name}, as it is used here, has no ONNX form") from error
 
 
-def with_free_batch(builders: Sequence[Builder], batched_input: str) -> Builder:
-    """One graph for every batch size, from those for `BATCH_SIZES`."""
-    first, merged = builders[0], Builder("/batch")
-    for other in builders[1:]:
-        if other.nodes != first.nodes:
-            pairs = zip(first.nodes, other.nodes, strict=False)
-            origin = next((node.origin for node, twin in pairs if node != twin), "its end")
-            raise OnnxExporterError(f"the model's ops depend on the batch size, from {origin} on. {FIXED_ADVICE}")
-    batch = Value(merged, batched_input, np.dtype(np.int64))("Shape")("Gather", 0)
-    stored = {}
-    for name, array in first.constants.items():
-        arrays = [each.constants[name] for each in builders]
-        if all(each.shape == array.shape and each.tobytes() == array.tobytes() for each in arrays[1:]):
-            stored[name] = array
-        elif _following(batch, arrays) is not None:
-            merged.nodes[-1].outputs[0] = name
-        else:
-            origin = next((node.origin for node in first.nodes if name in node.inputs), "the output")
-            raise OnnxExporterError(
-                f"a constant of shape {array.shape} that {origin} uses changes from call to call, and not in step "
-                f"with the batch size. {FIXED_ADVICE}"
-            )
-    if len(stored) == len(first.constants):
-        return first
-    merged.nodes += first.nodes
-    merged.constants |= stored
-    return merged
+def _constant(builder: Builder, slot: Slot) -> Value:
+    """A weight; or, made from the sizes, a fill, a short list of numbers, a range or an identity matrix."""
+    arrays, shape = slot.arrays or [], slot.shape
+    if all(each is arrays[0] for each in arrays):
+        return builder.constant(arrays[0])
+    if all(each.size for each in arrays):
+        first, last = (number([each.flat[place] for each in arrays]) for place in (0, -1))
+        if all((each == each.flat[0]).all() for each in arrays):
+            return builder.computed(first, slot.dtype)("Expand", shape)
+        if not is_free(shape) and arrays[0].size <= _MOST_LISTED:
+            numbers = map(number, zip(*(each.flat for each in arrays), strict=True))
+            return builder.computed(list(numbers), slot.dtype).reshape(*shape)
+        if len(shape) == 2 and all(np.array_equal(each, np.eye(*each.shape)) for each in arrays):
+            return builder.range(shape[0])("Unsqueeze", [1])("Equal", builder.range(shape[1])).cast(slot.dtype)
+        if len(shape) == 1 and all(map(_is_evenly_spaced, arrays)):
+            steps = [float(each[1]) - float(each[0]) for each in arrays if len(each) > 1]
+            start, places = builder.computed(first, np.float64), builder.range(shape[0], np.float64)
+            if len(set(steps)) == 1:
+                return (places * steps[0] + start).cast(slot.dtype)
+            gaps = builder.computed(shape[0] - 1, np.float64)("Max", 1)
+            return (places * (builder.computed(last, np.float64) - start) / gaps + start).cast(slot.dtype)
+    raise OnnxExporterError(
+        f"a constant of shape {arrays[0].shape} that {builder.origin} uses changes from call to call, and not in step "
+        "with the free sizes; build it from arange, with tensor operations"
+    )
 
 
-def _following(batch: Value, arrays: Sequence[np.ndarray]) -> Value | None:
-    """Nodes that give each of `arrays` at its batch size: an affine function of it, a fill, or a range."""
-    first, second, third = arrays
-    if first.shape == second.shape == third.shape:
-        slope = second.astype(float) - first
-        offset = first - BATCH_SIZES[0] * slope
-        if first.dtype == bool or not np.array_equal(offset + BATCH_SIZES[2] * slope, third):
-            return None
-        return batch.cast(first.dtype) * slope.astype(first.dtype) + offset.astype(first.dtype)
-    if not (first.size and first.ndim == second.ndim == third.ndim):
-        return None
-    if (shape := _following(batch, [np.array(each.shape, np.int64) for each in arrays])) is None:
-        return None
-    if all((each == first.flat[0]).all() for each in arrays):
-        return batch.like(first.flat[0])("Expand", shape)
-    if all(np.array_equal(each, np.arange(each.size)) for each in arrays):
-        return batch.like(0)("Range", shape("Squeeze"), 1).cast(first.dtype)
-    return None
+def _is_evenly_spaced(array: np.ndarray) -> bool:
+    line = np.linspace(float(array[0]), float(array[-1]), len(array))
+    return bool(abs(line - array).max() <= 2e-7 * abs(line).max())

@@ -1,32 +1,14 @@
-import io
+import math
 
-import numpy as np
 import pytest
 
 import microdl as md
 import microdl.nn.functional as F
 from microdl import nn
-from microdl._tree import leaves_of
-from microdl.onnx import OnnxExporterError, export
-from microdl.onnx._lowering import FORMS
-from tests.ops.table import CASES
+from microdl.onnx import export
+from tests.onnx.runs import UNet, assert_runs, exported, with_statistics
 
-onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
-
-
-def exported(model, args, **options):
-    export(model, args, file := io.BytesIO(), **options)
-    return file.getvalue()
-
-
-def assert_runs(data, model, *inputs):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(data, options)
-    found = session.run(None, {each.name: x.numpy() for each, x in zip(session.get_inputs(), inputs, strict=True)})
-    with md.no_grad():
-        for ours, theirs in zip(leaves_of(model(*inputs)), found, strict=True):
-            np.testing.assert_allclose(theirs, ours.numpy(), rtol=1e-5, atol=1e-4, strict=True)
+onnx = pytest.importorskip("onnx")
 
 
 def check(model, *shape):
@@ -35,28 +17,6 @@ def check(model, *shape):
     for batch in (1, 7):
         assert_runs(data, model.eval() if isinstance(model, nn.Module) else model, md.randn(batch, *shape))
     return {node.op_type for node in onnx.load_from_string(data).graph.node} - {"Identity"}
-
-
-def with_statistics(model):
-    for name, buffer in model.named_buffers():
-        if "running" in name:
-            buffer.uniform_(0.5, 1.5)
-    return model
-
-
-class UNet(nn.Module):
-    def __init__(self, rank):
-        super().__init__()
-        conv, up, norm, pool = (getattr(nn, f"{x}{rank}d") for x in ("Conv", "ConvTranspose", "BatchNorm", "MaxPool"))
-        self.down = nn.Sequential(conv(2, 4, 3, padding=1), norm(4), nn.ReLU(inplace=True))
-        self.middle = nn.Sequential(pool(2), conv(4, 8, 3, padding=1), nn.Dropout(), up(8, 4, 2, stride=2))
-        self.head = conv(8, 3, 1)
-
-    def forward(self, x):
-        skip = self.down(x)
-        x = self.middle(skip)
-        margins = [side for a, b in zip(skip.shape[:1:-1], x.shape[:1:-1], strict=True) for side in (0, a - b)]
-        return self.head(md.cat([skip, F.pad(x, margins)], 1))
 
 
 @pytest.mark.parametrize("name", ["resnet18", "resnet9"])
@@ -131,21 +91,7 @@ def test_sizes_follow_the_batch(function):
     assert_runs(exported(function, md.randn(4, 4)), function, md.randn(9, 4))
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if not case.needs_values], ids=lambda case: case.name)
-def test_every_op_agrees_or_is_refused_by_name(case):
-    def function(*inputs):
-        return case.call(md, *(each.clone() for each in inputs))
-
-    inputs = [md.tensor(array, dtype=md.float32 if array.dtype.kind == "f" else None) for array in case.arrays()]
-    try:
-        data = exported(function, tuple(inputs), dynamic_axes={})
-    except OnnxExporterError as error:
-        names = {record._call()[0].name for record in md.ir.trace(function, *inputs).ops}
-        assert any(
-            name in str(error) for name in names if name not in FORMS or name.startswith(("bitwise", "max_pool"))
-        )
-    else:
-        assert_runs(data, function, *inputs)
+BATCH = {"dynamic_axes": {"input": [0]}}
 
 
 def test_pytorchs_keywords(tmp_path):
@@ -174,10 +120,10 @@ def test_pytorchs_keywords(tmp_path):
         (md.autograd.Op("relu", lambda xp, input: -input), {}, "op relu has no ONNX form; .* definition="),
         (lambda x: F.max_pool1d(x, 2, return_indices=True), {}, "op max_pool.* has no ONNX form"),
         (lambda x: x + md.randn_like(x), {}, "random numbers"),
-        (lambda x: md.stack([row.sum() for row in x]), {}, "ops depend on the batch size"),
-        (lambda x: x * len(x) ** 2, {}, "not in step with the batch size"),
-        (lambda x: x.view(8), {}, r"(?s)batch size of 3.*dynamic_axes=\{\}"),
-        (md.sin, {"dynamic_axes": {"input": [0, 1]}}, "only axis 0"),
+        (lambda x: md.stack([row.sum() for row in x]), BATCH, "ops depend on the free sizes"),
+        (lambda x: x * math.sin(len(x)), BATCH, "not in step with the free sizes"),
+        (lambda x: x.view(8), BATCH, "'batch' cannot be free"),
+        (md.sin, {"dynamic_axes": {"input": [2]}}, "has only 2"),
         (md.sin, {"dynamic_axes": {"inptu": [0]}}, "inptu"),
         (md.sin, {"opset_version": 999}, "opset 999"),
     ],
@@ -187,6 +133,12 @@ def test_a_failure_is_named_and_leaves_the_old_file(tmp_path, function, options,
     with pytest.raises((RuntimeError, ValueError), match=message):
         export(function, md.zeros(2, 4), path, **options)
     assert list(tmp_path.iterdir()) == [path] and path.read_text() == "old"
+
+
+def test_a_model_that_is_bound_to_its_batch_size_says_so_in_the_file():
+    with pytest.warns(UserWarning, match="only the example's batch size"):
+        data = exported(lambda x: x.view(8), md.zeros(2, 4))
+    assert [each.dim_value for each in onnx.load_from_string(data).graph.input[0].type.tensor_type.shape.dim] == [2, 4]
 
 
 def test_an_op_of_the_users_is_exported_by_its_definition():
