@@ -14,14 +14,15 @@ from microdl._engine import is_tensor
 from microdl._ops.compare import equal
 from microdl._ops.creation import arange
 from microdl._ops.random import get_rng_state
-from microdl._summary import evaluating
 from microdl._tensor import Tensor
 from microdl._tree import leaves_of, rebuilt
 from microdl.ir import trace
+from microdl.ir._summary import evaluating
 from microdl.onnx._builder import Builder, Node, OnnxExporterError, Value
 from microdl.onnx._lowering import lower
 from microdl.onnx._merging import Program, Slot, Trace
 from microdl.onnx._probing import Sizes, traces_of
+from microdl.onnx._recurrent import whole_recurrences
 from microdl.onnx._sizes import is_free
 from microdl.serialization._files import atomic_write
 
@@ -82,7 +83,7 @@ def export(
             raise ValueError(f"dynamic_axes names {sorted(unknown)}, but the model has {inputs} and {outputs}")
         return _checked(onnx, _model(onnx, program, inputs, outputs, labels, opset), opset)
 
-    with evaluating(model):
+    with evaluating(model), whole_recurrences(model):
         try:
             result = built(_batch_axes(named) if dynamic_axes is None else dynamic_axes)
         except OnnxExporterError as error:

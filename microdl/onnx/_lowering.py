@@ -16,6 +16,7 @@ from microdl.ir import TensorSpec, trace
 from microdl.onnx import _elementwise, _general, _layers
 from microdl.onnx._builder import Builder, OnnxExporterError, Value
 from microdl.onnx._merging import Program, Slot, Step, Trace
+from microdl.onnx._recurrent import recurrence, recurrence_form
 from microdl.onnx._sizes import is_free, number
 
 FORMS = _elementwise.FORMS | _general.FORMS | _layers.FORMS
@@ -44,15 +45,17 @@ def lower(program: Program, builder: Builder, inputs: Sequence[Value]) -> list[V
         value.publish_sizes()
     for step in program.steps:
         op, builder.origin = step.op, step.op.name
+        built_in = OPS.get(op.name) is op  # a user's op may have the name of one
         args = arguments(step.args)
-        # A user's op may share its name with a built-in one; and the forms give no extras.
-        if OPS.get(op.name) is op and op.name in FORMS and used.isdisjoint(step.outputs[1:]):
+        if built_in and op.name in FORMS and used.isdisjoint(step.outputs[1:]):  # the forms give no extras
             results = [FORMS[op.name](*_with_numbers_as_values(op, args))]
+        elif op is recurrence:
+            results = [recurrence_form(*args)]
         elif isinstance(op, Fused):
             wanted = max(place for place, slot in enumerate(step.outputs, 1) if slot in used)
             results = _by_definition(step, wanted, [each for each in args if isinstance(each, Value)])
         else:
-            advice = "" if OPS.get(op.name) is op else "; give its Op a definition= in tensor operations"
+            advice = "" if built_in else "; give its Op a definition= in tensor operations"
             raise OnnxExporterError(f"the op {op.name} has no ONNX form{advice}")
         for slot, result in zip(step.outputs, results, strict=False):
             values[slot] = _described(result, slot)

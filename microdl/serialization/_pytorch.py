@@ -9,7 +9,7 @@ import os
 import struct
 import tarfile
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -50,8 +50,8 @@ class _Storage:
 class Reader:
     """Rebuilds a saved object."""
 
-    def __init__(self, place: Place, encoding: str, resolve: Resolver | None) -> None:
-        self.place, self.encoding, self.resolve = place, encoding, resolve
+    def __init__(self, place: Place, encoding: str, resolve: Resolver | None, makers: Mapping[str, Any]) -> None:
+        self.place, self.encoding, self.resolve, self.makers = place, encoding, resolve, makers
 
     def read_zip(self, file: IO[bytes]) -> Any:
         """The format since PyTorch 1.6."""
@@ -129,7 +129,7 @@ class Reader:
             allowed |= NUMPY_ARRAYS | {"torch.nn.parameter.Parameter": old, "torch.autograd.variable.Variable": old}
             old = made_from_state(lambda state: self._tensor(*listed(state)))
             allowed |= dict.fromkeys(_OLD_TENSORS, old)
-        return unpickle(data, allowed, load_storage, self.encoding, self.resolve)
+        return unpickle(data, allowed | dict(self.makers), load_storage, self.encoding, self.resolve)
 
     def _tensor(
         self, storage: _Storage, offset: int, shape: Any, strides: Any, requires_grad: bool = False, *extras: Any

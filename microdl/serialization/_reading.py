@@ -24,11 +24,15 @@ def read(
     map_location: MapLocation = None,
     encoding: str | None = None,
     resolve: Callable[[str, str], Any] | None = None,
+    makers: Mapping[str, Any] | None = None,
 ) -> Any:
-    """What `load` does. With `resolve` a PyTorch file is trusted, and that gives the globals that its pickle names."""
+    """What `load` does. With `resolve` a PyTorch file is trusted, and that gives the globals that its pickle names.
+
+    `makers` replace the reader's own, under names such as "torch._utils._rebuild_parameter".
+    """
     if isinstance(f, str | os.PathLike):
         with open(f, "rb") as file:
-            return read(file, map_location, encoding, resolve)
+            return read(file, map_location, encoding, resolve, makers)
 
     place = partial(_place, map_location)
     with reading(getattr(f, "name", "the file object")):
@@ -40,7 +44,7 @@ def read(
 
         from microdl.serialization._pytorch import Reader
 
-        reader = Reader(place, encoding or "utf-8", resolve)
+        reader = Reader(place, encoding or "utf-8", resolve, makers or {})
         if head.startswith(b"PK\x03\x04"):
             return reader.read_zip(f)
         if any(magic in head[:32] for magic in _OLD_PYTORCH_MAGIC):

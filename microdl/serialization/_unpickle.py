@@ -230,12 +230,14 @@ def _as_bytes(data: bytes | str = b"", encoding: str = "latin1") -> bytes:
 
 
 def _dtype(code: str, *_: object) -> np.dtype:
-    if not _is_text(code) or (dtype := np.dtype(code)).kind not in "biufcSU":
+    if not _is_text(code) or (dtype := np.dtype(code)).kind not in "biufcSUO":
         raise ValueError(f"it holds NumPy data of type {code}, which is not on the allow-list of plain data")
     return dtype
 
 
 def _array(data: Any, dtype: np.dtype, shape: Any, order: Any = "C", axes: Any = None) -> np.ndarray:
+    if dtype.kind == "O":
+        return np.fromiter(listed(data), object).reshape(listed(shape))
     array = np.frombuffer(_as_bytes(data), dtype).astype(dtype.newbyteorder("=").str)
     return array.reshape(listed(shape), order="F" if order == "F" else "C").transpose(axes or range(len(shape)))
 

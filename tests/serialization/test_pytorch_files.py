@@ -160,7 +160,7 @@ def test_ordinary_extras_load(protocol, zipped):
     grid = np.arange(24.0).reshape(2, 3, 4)
     extras = [
         *(grid, grid, grid.T, grid.transpose(1, 0, 2), grid[:0], grid > 3, np.array(2), np.array(["cat", "été"])),
-        *(np.float32(0.5), np.str_("x"), np.dtype("int16"), np.float32, 1j, b"", b"\xff"),
+        *(np.array([None, {"a": 1}]), np.float32(0.5), np.str_("x"), np.dtype("int16"), np.float32, 1j, b"", b"\xff"),
         *(deque([1, 2], 5), defaultdict(list, a=[1]), defaultdict(set), frozenset([1]), bytearray(b"ab"), range(3)),
         *(np.random.get_state(), datetime.datetime(2020, 1, 2, 3), datetime.timedelta(1), slice(2)),
     ]
