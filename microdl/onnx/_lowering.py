@@ -16,7 +16,7 @@ from microdl.ir import TensorSpec, trace
 from microdl.onnx import _elementwise, _general, _layers
 from microdl.onnx._builder import Builder, OnnxExporterError, Value
 from microdl.onnx._merging import Program, Slot, Step, Trace
-from microdl.onnx._recurrent import recurrence, recurrence_form
+from microdl.onnx._recurrent import RECURRENCE, recurrence_form
 from microdl.onnx._sizes import is_free, number
 
 FORMS = _elementwise.FORMS | _general.FORMS | _layers.FORMS
@@ -49,7 +49,7 @@ def lower(program: Program, builder: Builder, inputs: Sequence[Value]) -> list[V
         args = arguments(step.args)
         if built_in and op.name in FORMS and used.isdisjoint(step.outputs[1:]):  # the forms give no extras
             results = [FORMS[op.name](*_with_numbers_as_values(op, args))]
-        elif op is recurrence:
+        elif op.name == RECURRENCE:
             results = [recurrence_form(*args)]
         elif isinstance(op, Fused):
             wanted = max(place for place, slot in enumerate(step.outputs, 1) if slot in used)

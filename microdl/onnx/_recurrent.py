@@ -15,6 +15,8 @@ from microdl.nn.modules.module import Module
 from microdl.nn.modules.rnn import RNNBase
 from microdl.onnx._builder import Value
 
+RECURRENCE = "microdl_onnx_recurrence"
+
 # For each mode: the node, which of PyTorch's gates stands at each of ONNX's places, and the activation.
 _NODES = {
     "LSTM": ("LSTM", (0, 3, 1, 2), None),
@@ -32,7 +34,7 @@ def _kernel(xp: Any, input: Any, weight: Any, recurrent: Any, bias: Any, state: 
     return xp.full(_shape(input.shape, (), (), (), state.shape, mode), xp.nan, input.dtype)  # a trace keeps no values
 
 
-recurrence = Op("recurrence", _kernel, compute_shape=_shape)
+recurrence = Op(RECURRENCE, _kernel, compute_shape=_shape)
 
 
 def recurrence_form(x: Value, weight: Value, recurrent: Value, bias: Value, state: Value, mode: str) -> Value:
