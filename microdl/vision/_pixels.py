@@ -1,5 +1,6 @@
 """What the transforms share: checking their arguments, and moving pixels between pictures, arrays and tensors."""
 
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -28,8 +29,10 @@ def planes_of(picture: "Image | np.ndarray") -> np.ndarray:
     """A copy of the pixels, (C, H, W)."""
     if not isinstance(picture, np.ndarray) and picture.mode == "RGB" and picture.width * picture.height > LARGE:
         planes = np.empty((3, picture.height, picture.width), np.uint8)
-        for top in range(0, picture.height, 32):  # a strip stays in the cache through Pillow's several copies
-            planes[:, top : top + 32] = picture.crop((0, top, picture.width, min(top + 32, picture.height))).split()
+        # A tile stays in the cache through Pillow's several copies.
+        for top, left in itertools.product(range(0, picture.height, 500), range(0, picture.width, 250)):
+            tile = planes[:, top : top + 500, left : left + 250]
+            tile[...] = np.asarray(picture.crop((left, top, left + tile.shape[2], top + tile.shape[1])).split())
         return planes
     pixels = np.asarray(picture)
     if pixels.ndim not in (2, 3):

@@ -70,7 +70,7 @@ def _decode(file: IO[bytes]) -> Any:
     if levels is None:
         image.load()
         return upright(_as_rgb(image), _orientation(image))
-    pixels = np.stack([upright(fromarray(plane), _orientation(image)) for plane in levels], -1)
+    pixels = np.stack([np.asarray(upright(fromarray(plane), _orientation(image))) for plane in levels], -1)
     return _as_tensor(_grounded(pixels, white=1) if len(levels) == 4 else pixels)
 
 
