@@ -148,6 +148,21 @@ def current_job(timeout: float | None = None) -> World:
     return _world
 
 
+def connected_place() -> World | None:
+    """This process's rank and the job's size, without the connection, if it has joined other ranks."""
+    if not is_connected():
+        return None
+    place, world = World(), current_job()
+    place.rank, place.local_rank, place.size = world.rank, world.local_rank, world.size
+    return place
+
+
+def adopt(place: World | None) -> None:
+    """In a rank's helper process, answer with the rank's `place`. The launcher's variables would say to connect."""
+    global _world
+    _world = _world or place
+
+
 def is_connected() -> bool:
     """Whether this process has joined other ranks."""
     return _world is not None and _world.size > 1

@@ -4,6 +4,7 @@ import random
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import numpy as np
@@ -98,19 +99,40 @@ def test_an_endless_sampler_is_read_lazily():
     assert listed(itertools.islice(loader, 200)) == [[index % 3] for index in range(200)]
 
 
-def test_a_stream_is_read_once_whatever_the_worker_count():
-    class Stream(data.IterableDataset):
-        def __iter__(self):
-            return iter(range(5))
-
-    with pytest.warns(UserWarning, match="without workers"):
-        assert listed(DataLoader(Stream(), batch_size=2, num_workers=2)) == [[0, 1], [2, 3], [4]]
+@pytest.mark.parametrize("name", ["batch_size", "sampler", "batch_sampler", "drop_last", "dataset"])
+def test_a_built_loader_refuses_a_change_that_it_would_ignore(name):
+    with pytest.raises(ValueError, match=name):
+        setattr(DataLoader(range(8), 4), name, 2)
 
 
-def test_without_fork_loading_runs_in_process(monkeypatch):
-    monkeypatch.setattr(_workers, "FORK_IS_SAFE", False)
-    with pytest.warns(UserWarning, match="fork is unsafe"):
-        assert listed(DataLoader(Computed(1, lambda _: os.getpid()), num_workers=2)) == [[os.getpid()]]
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=needs_fork)])
+def test_a_loop_may_go_on_after_a_bad_batch(workers):
+    batches = iter(DataLoader(Computed(4, lambda index: 6 // (index - 1)), None, num_workers=workers))
+    assert (len(batches), next(batches)) == (4, -6)
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+    assert list(batches) == [6, 3]
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(DataLoader(Computed(1, lambda _: next(iter(()))), num_workers=workers))
+
+
+@pytest.mark.parametrize("loads_in_main", [False, True])
+@pytest.mark.parametrize("daemon", [False, True])
+def test_a_loader_leaves_other_threads_numbers_alone(loads_in_main, daemon):
+    inside, drawn, found = threading.Event(), threading.Event(), []
+    batches = iter(DataLoader(Computed(1, lambda _: inside.set() or drawn.wait())))
+
+    def seed():
+        microdl.manual_seed(0), np.random.seed(0), random.seed(0)
+
+    def draw():
+        inside.wait(), found.append(NOISY[0].tolist()), drawn.set()
+
+    seed()
+    here, there = (batches.__next__, draw) if loads_in_main else (draw, batches.__next__)
+    (thread := threading.Thread(target=there, daemon=daemon)).start()
+    here(), thread.join(), draw(), seed()
+    assert found == [NOISY[0].tolist(), NOISY[0].tolist()]
 
 
 @needs_fork

@@ -1,24 +1,31 @@
-"""Loading ahead in forked processes.
+"""Loading ahead in other processes.
 
-A worker inherits the dataset, so only indices go down its pipe and only batches come back. Tasks are dealt out in turn
-and results collected in the same turn, which keeps their order with no bookkeeping.
+Each worker has one pipe, and answers its tasks in the order that they came. Threads of its own read and write the pipe,
+so neither side can block the other, however large a task or a batch is.
 """
+
+from __future__ import annotations
 
 import os
 import pickle
 import signal
 import sys
+import threading
 import traceback
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
-from contextlib import suppress
-from itertools import cycle
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, suppress
+from queue import SimpleQueue
+from typing import Any, NamedTuple, NoReturn
 
-if TYPE_CHECKING:
-    from multiprocessing.connection import Connection
+from microdl._kernels.cpu.runtime import set_num_threads
 
 FORK_IS_SAFE = hasattr(os, "fork") and sys.platform != "darwin"  # macOS's system libraries do not survive a fork
+
+# Ctrl-C and job schedulers signal the whole process group. Workers let both signals pass, so that the parent alone
+# decides when to stop, and can finish its step and save first.
+_GROUP_SIGNALS = signal.SIGINT, signal.SIGTERM
+_PR_SET_PDEATHSIG = 1
 
 
 class WorkerInfo(NamedTuple):
@@ -30,6 +37,12 @@ class WorkerInfo(NamedTuple):
     dataset: Any
 
 
+class Failure(NamedTuple):
+    """What a task gives in place of its result."""
+
+    error: Exception
+
+
 _this_worker: WorkerInfo | None = None
 
 
@@ -38,119 +51,210 @@ def get_worker_info() -> WorkerInfo | None:
     return _this_worker
 
 
-def map_in_workers(
-    function: Callable[[Any], Any],
-    tasks: Iterable[Any],
-    infos: list[WorkerInfo],
-    initialize: Callable[[WorkerInfo], None],
-    prefetch: int,
-    timeout: float | None,
-) -> Generator[Any, None, None]:
-    """Yield `function(task)` for each task, in order. The workers end with the generator, however it ends."""
-    workers: list[_Worker] = []
-    try:
-        workers.extend(_Worker(function, info, initialize) for info in infos)
+class Pool:
+    """Processes that answer tasks, each with the function that `start()` gives it. They end with the pool."""
+
+    def __init__(self, start: Callable[[], Callable[[Any], Any]], infos: list[WorkerInfo], context: Any) -> None:
+        import multiprocessing.util
+
+        method = multiprocessing.get_start_method(allow_none=True) or ("fork" if FORK_IS_SAFE else "spawn")
+        self.workers: list[_Worker] = []
+        self.owner, self.round, self.is_sound = os.getpid(), 0, True
+        self.stop = multiprocessing.util.Finalize(self, _stop, (self.workers,), exitpriority=100)
+        try:
+            for info in infos:
+                self.workers.append(_Worker(context or multiprocessing.get_context(method), start, info, self.workers))
+            for worker in self.workers:
+                worker.send_parcel()
+        except BaseException:
+            self.stop()
+            raise
+
+    def answers(
+        self, tasks: Iterator[Any], prefetch: int, timeout: float | None, in_order: bool
+    ) -> Generator[Any, None, None]:
+        """The answer to each task, or its Failure. A worker that answers None has run out, and is asked no more."""
+        from multiprocessing.connection import wait
+
+        self.round, self.is_sound = self.round + 1, False  # unsound while a message may be half sent or half read
         busy: deque[_Worker] = deque()
-        for task, worker in zip(tasks, cycle(workers)):
-            worker.send(task)
-            busy.append(worker)
-            if len(busy) > prefetch * len(workers):
-                yield busy.popleft().receive(timeout)
+
+        def employ(worker: _Worker) -> None:
+            if (task := next(tasks, None)) is not None:
+                worker.send(self.round.to_bytes(8) + pickle.dumps(task, pickle.HIGHEST_PROTOCOL))
+                busy.append(worker)
+
+        for worker in self.workers * prefetch:
+            employ(worker)
         while busy:
-            yield busy.popleft().receive(timeout)
-    finally:
-        for worker in workers:
-            worker.stop()
+            if not (ready := wait([each.connection for each in ({busy[0]} if in_order else set(busy))], timeout)):
+                raise RuntimeError(f"DataLoader timed out after {timeout} seconds")
+            worker = next(each for each in busy if each.connection in ready)
+            round, answer = worker.receive()
+            if round == self.round:  # and not to a loop that was left early
+                busy.remove(worker)
+                if answer is not None:
+                    employ(worker)
+                    self.is_sound = True
+                    yield answer
+                    self.is_sound = False
+        self.is_sound = True
+
+
+def _stop(workers: list[_Worker]) -> None:
+    for worker in workers:
+        worker.connection.close()
+        worker.process.kill()
+    for worker in workers:
+        worker.process.join()
+
+
+class _Parcel:
+    """What a worker needs. A forked one inherits it, and a spawned one gets it through its pipe.
+
+    Pickling it while the process starts lets locks and queues come along. Sending it later means that the workers
+    start side by side, and that one which dies in its imports does not leave the parent writing for ever.
+    """
+
+    def __init__(self, *contents: Any) -> None:
+        self.contents, self.pickled = contents, b""
+
+    def __reduce__(self) -> Any:
+        from multiprocessing.reduction import ForkingPickler
+
+        try:
+            self.pickled = bytes(ForkingPickler.dumps(self.contents))
+        except Exception as error:
+            error.add_note("Workers that are not forked need a dataset, collate_fn and worker_init_fn that pickle.")
+            raise
+        return _Parcel, ()
 
 
 class _Worker:
-    """The parent's handle on one forked process."""
+    """The parent's handle on one process."""
 
-    def __init__(
-        self, function: Callable[[Any], Any], info: WorkerInfo, initialize: Callable[[WorkerInfo], None]
-    ) -> None:
-        from multiprocessing import Pipe
+    def __init__(self, context: Any, start: Any, info: WorkerInfo, siblings: list[_Worker]) -> None:
+        self.name, self.method = f"DataLoader worker {info.id}", context.get_start_method()
+        self.connection, far_end = context.Pipe()
+        self.parcel = _Parcel(start, info)
+        inherited = [each.connection for each in (self, *siblings)] if self.method == "fork" else []
+        parent = None if self.method == "forkserver" else os.getpid()
+        lasting = threading.current_thread() is threading.main_thread()
+        self.process = context.Process(
+            target=_serve, args=(far_end, self.parcel, inherited, parent, lasting), name=self.name, daemon=False
+        )
+        with far_end, _starting(context):
+            self.process.start()
 
-        self.name = f"DataLoader worker {info.id}"
-        self.parent = os.getpid()
-        self.connection, far_end = Pipe()
-        _flush_output()  # or the child would print what is buffered a second time
-        # Ctrl-C and job schedulers signal the whole process group. The child keeps both signals blocked, so that the
-        # parent alone decides when to stop, and can finish its step and save first.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
-        try:
-            self.pid = os.fork()
-            if self.pid == 0:
-                self.connection.close()
-                _serve(far_end, function, info, initialize)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            far_end.close()
+    def send_parcel(self) -> None:
+        if self.parcel.pickled:
+            self.send(self.parcel.pickled)
+        self.parcel = _Parcel()
 
-    def send(self, task: Any) -> None:
+    def send(self, message: bytes) -> None:
         with suppress(ConnectionError):  # `receive` reports a dead worker, after the batches that it did finish
-            self.connection.send(task)
+            self.connection.send_bytes(message)
 
-    def receive(self, timeout: float | None) -> Any:
-        if not self.connection.poll(timeout):
-            raise RuntimeError(f"DataLoader timed out after {timeout} seconds")
+    def receive(self) -> Any:
         try:
             reply = self.connection.recv_bytes()
         except (EOFError, OSError):
+            guard = "" if self.method == "fork" else ', or the script may lack `if __name__ == "__main__":`'
             raise RuntimeError(
-                f"{self.name} (pid {self.pid}) exited unexpectedly; it may have crashed or run out of memory. "
-                f"num_workers=0 loads in this process, where the cause is easier to see"
+                f"{self.name} (pid {self.process.pid}) exited unexpectedly; it may have crashed or run out of memory"
+                f"{guard}. num_workers=0 loads in this process, where the cause is easier to see"
             ) from None
-        result, error = pickle.loads(reply)
-        if error is not None:
-            raise error
-        return result
-
-    def stop(self) -> None:
-        if os.getpid() == self.parent:  # a later fork inherits this handle, but not the worker
-            self.connection.close()
-            with suppress(ProcessLookupError, ChildProcessError):
-                os.kill(self.pid, signal.SIGKILL)
-                os.waitpid(self.pid, 0)
+        return pickle.loads(reply)
 
 
-def _serve(
-    connection: "Connection", function: Callable[[Any], Any], info: WorkerInfo, initialize: Callable[[WorkerInfo], None]
-) -> NoReturn:
-    """Answer tasks until one fails, or until the pipe closes because the parent has gone."""
-    global _this_worker
+@contextmanager
+def _starting(context: Any) -> Iterator[None]:
+    """Let even a daemon start a worker, which never outlives it. Hold signals until that can let them pass."""
+    this, holds = context.current_process(), context.get_start_method() == "fork"
+    daemon, this.daemon = this.daemon, False
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _GROUP_SIGNALS) if holds else ()
     try:
-        from concurrent.futures import ThreadPoolExecutor
-
-        _this_worker = info
-        sender = ThreadPoolExecutor(1)  # a batch outgrows the pipe's buffer, and waiting for the parent would idle us
-        try:
-            initialize(info)
-            while True:
-                reply = pickle.dumps((function(connection.recv()), None), pickle.HIGHEST_PROTOCOL)
-                _flush_output()
-                sender.submit(connection.send_bytes, reply)
-        except Exception as error:
-            sender.submit(connection.send_bytes, _pickled_failure(error, info.id)).result()
-            while True:  # closing a pipe with unread tasks in it could discard the reply
-                connection.recv_bytes()
+        yield
     finally:
-        os._exit(0)  # never unwind into the parent's code or run its exit handlers
+        this.daemon = daemon
+        if holds:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _pickled_failure(error: Exception, worker: int) -> bytes:
+def _serve(connection: Any, parcel: _Parcel, inherited: list[Any], parent: int | None, lasting: bool) -> NoReturn:
+    """A worker's life: answer tasks until the parent stops it, or has gone."""
+    global _this_worker
+    for each in inherited:
+        each.close()
+    _let_signals_pass(held=bool(inherited))
+    if sys.platform == "linux" and parent and lasting:  # this works even if native code hangs with the GIL
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # it comes when the starting *thread* ends
+    inbox, outbox = SimpleQueue[bytes](), SimpleQueue[bytes]()
+
+    def read() -> None:
+        while parent in (None, os.getppid()):  # another child of the parent's may hold the pipe open
+            if connection.poll(1):
+                inbox.put(connection.recv_bytes())
+
+    def write() -> None:
+        while True:
+            connection.send_bytes(outbox.get())
+
+    for loop in (read, write):
+        threading.Thread(target=_exit_after, args=(loop,), daemon=True).start()
+    set_num_threads(1)
+    answer: Any
+    try:
+        start, _this_worker = parcel.contents or pickle.loads(inbox.get())
+        answer = start()
+    except Exception as error:
+        answer = _portable(error)
+    while True:
+        message = inbox.get()
+        round = int.from_bytes(message[:8])
+        try:
+            result = answer if isinstance(answer, Failure) else answer(pickle.loads(message[8:]))
+            reply = pickle.dumps((round, result), pickle.HIGHEST_PROTOCOL)
+        except Exception as error:
+            reply = pickle.dumps((round, _portable(error)))
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(AttributeError, ValueError, OSError):  # it may be None, or closed
+                stream.flush()
+        outbox.put(reply)
+
+
+def _exit_after(loop: Callable[[], None]) -> NoReturn:
+    try:
+        loop()
+    finally:
+        os._exit(0)
+
+
+def _let_signals_pass(held: bool) -> None:
+    """By a handler, because the worker's own children would inherit a signal that is blocked or ignored."""
+    worker = os.getpid()
+
+    def handle(number: int, frame: Any) -> None:
+        if os.getpid() != worker:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    signal.set_wakeup_fd(-1)  # which is the parent's event loop's
+    for number in _GROUP_SIGNALS:
+        signal.signal(number, handle)
+    if held:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _GROUP_SIGNALS)
+
+
+def _portable(error: Exception) -> Failure:
     """The exception with its traceback as a note, or a RuntimeError with that text if it does not survive pickling."""
-    report = f"Raised in DataLoader worker {worker}:\n{''.join(traceback.format_exception(error)).rstrip()}"
+    from multiprocessing import current_process
+
+    report = f"Raised in {current_process().name}:\n{''.join(traceback.format_exception(error)).rstrip()}"
     try:
         error.add_note(report)
-        reply = pickle.dumps((None, error))
-        pickle.loads(reply)
+        return Failure(pickle.loads(pickle.dumps(error)))
     except Exception:
-        return pickle.dumps((None, RuntimeError(report)))
-    return reply
-
-
-def _flush_output() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(AttributeError, ValueError):  # it may be None, or closed
-            stream.flush()
+        return Failure(RuntimeError(report))
