@@ -178,7 +178,7 @@ def test_layer_agrees_with_pytorch(name, args, options, arrays, device):
 
 def test_every_layer_has_a_row():
     containers = {"Module", "ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequential"}
-    with_own_tests = {name for name in nn.modules.__all__ if re.match("RNN|LSTM|GRU|Multihead|Transformer", name)}
+    with_own_tests = {name for name in nn.modules.__all__ if re.match("Sync|RNN|LSTM|GRU|Multihead|Transformer", name)}
     assert {row.values[0] for row in ROWS} == set(nn.modules.__all__) - containers - with_own_tests
 
 

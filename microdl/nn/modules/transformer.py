@@ -25,6 +25,12 @@ Activation = str | Callable[[Tensor], Tensor]
 Mask = Tensor | None
 
 
+def _get_activation_fn(activation: str) -> Callable[[Tensor], Tensor]:
+    if activation not in ("relu", "gelu"):
+        raise ShapeError(f"a Transformer needs an activation of 'relu', 'gelu' or a function, got {activation!r}")
+    return getattr(F, activation)
+
+
 class _TransformerLayer(Module):
     """Residual blocks of attention and then a feed-forward one. Block number i has a `norm<i>` and a `dropout<i>`."""
 
@@ -36,8 +42,6 @@ class _TransformerLayer(Module):
         norm_first: bool = False, bias: bool = True, device: DeviceLike | None = None, dtype: DType | None = None,
     ) -> None:  # fmt: skip
         super().__init__()
-        if isinstance(activation, str) and activation not in ("relu", "gelu"):
-            raise ShapeError(f"{type(self).__name__} needs 'relu', 'gelu' or a function, got {activation!r}")
         options: dict[str, Any] = {"bias": bias, "device": device, "dtype": dtype}
         for name in self._attentions:
             setattr(self, name, MultiheadAttention(d_model, nhead, dropout, batch_first=batch_first, **options))
@@ -50,7 +54,7 @@ class _TransformerLayer(Module):
         for number in blocks:
             setattr(self, f"dropout{number}", Dropout(dropout))
         self.norm_first = norm_first
-        self.activation = getattr(F, activation) if isinstance(activation, str) else activation
+        self.activation = _get_activation_fn(activation) if isinstance(activation, str) else activation
 
     def _residual(self, x: Tensor, norm: Module, block: Callable[..., Tensor], *args: Any) -> Tensor:
         return x + block(norm(x), *args) if self.norm_first else norm(x + block(x, *args))

@@ -1,56 +1,82 @@
-"""Weight and spectral normalisation: a layer's weight is computed from other parameters before each `forward`."""
+"""The older weight and spectral normalisation, in which a hook computes a layer's weight before each `forward`."""
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, ClassVar
 
 from microdl._engine import no_grad
-from microdl._ops.reduce import norm
 from microdl._ops.sampling import randn
 from microdl._size import axis_of
 from microdl._tensor import Tensor
 from microdl.nn.functional import normalize
-from microdl.nn.modules.conv import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from microdl.nn.modules.module import Module
 from microdl.nn.parameter import Parameter
+from microdl.nn.utils.parametrizations import as_rows, iterate_power, largest_singular_value, lengths, spectral_axis
+from microdl.nn.utils.parametrize import Layer
 
-Layer = TypeVar("Layer", bound=Module)
+
+class _Recomputed(Tensor):
+    """A weight that the next `forward` replaces. So a copy of the layer does without its history."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.detach().clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().__reduce_ex__(protocol)
 
 
 @dataclass
-class _WeightNorm:
+class _Norm:
     name: str
-    dim: int | None
+    parts: ClassVar[tuple[str, ...]]  # the weight is computed from the members `<name>_<part>`
 
-    def lengths(self, weight: Tensor) -> Tensor:
-        if self.dim is None:
-            return norm(weight)
-        rows = weight.movedim(self.dim, 0).unsqueeze(-1).flatten(1)
-        return norm(rows, dim=1).view(-1, *[1] * (weight.ndim - 1)).movedim(0, self.dim)
+    def weight(self, *parts: Any, training: bool) -> Tensor:
+        raise NotImplementedError
+
+    def _current(self, module: Module, training: bool) -> Tensor:
+        return self.weight(*(getattr(module, f"{self.name}_{part}") for part in self.parts), training=training)
 
     def __call__(self, module: Module, args: Any = ()) -> None:
-        length, direction = getattr(module, f"{self.name}_g"), getattr(module, f"{self.name}_v")
-        setattr(module, self.name, direction * (length / self.lengths(direction)))
+        weight = self._current(module, module.training)
+        weight.__class__ = _Recomputed
+        setattr(module, self.name, weight)
+
+    @classmethod
+    def remove(cls, function: str, module: Layer, name: str) -> Layer:
+        for handle, hook in module._forward_pre_hooks.items():
+            if isinstance(hook, cls) and hook.name == name:
+                weight = Parameter(hook._current(module, training=False))
+                del module._forward_pre_hooks[handle]
+                for part in cls.parts:
+                    delattr(module, f"{name}_{part}")
+                setattr(module, name, weight)
+                return module
+        raise ValueError(f"remove_{function} found no {function} of {name!r} in {type(module).__name__}")
 
 
 @dataclass
-class _SpectralNorm:
-    name: str
+class _WeightNorm(_Norm):
+    dim: int | None
+    parts = "g", "v"
+
+    def weight(self, *parts: Tensor, training: bool) -> Tensor:
+        length, direction = parts
+        return direction * (length / lengths(direction, self.dim))
+
+
+@dataclass
+class _SpectralNorm(_Norm):
     dim: int
     iterations: int
     eps: float
+    parts = "orig", "u", "v"
 
-    def __call__(self, module: Module, args: Any) -> None:
-        weight, left, right = (getattr(module, f"{self.name}_{part}") for part in ("orig", "u", "v"))
-        matrix = weight.movedim(self.dim, 0).reshape(len(left), len(right))
-        with no_grad():
-            for _ in range(self.iterations if module.training else 0):
-                normalize(left @ matrix, dim=0, eps=self.eps, out=right)
-                normalize(matrix @ right, dim=0, eps=self.eps, out=left)
-        # Copies, because a discriminator runs twice before one backward.
-        setattr(module, self.name, weight / (left.clone() @ matrix @ right.clone()))
+    def weight(self, *parts: Tensor, training: bool) -> Tensor:
+        weight, left, right = parts
+        matrix = as_rows(weight, self.dim)
+        iterate_power(matrix.t(), right, left, self.iterations if training else 0, self.eps)
+        return weight / largest_singular_value(matrix, left, right)
 
 
 def _weight(function: str, module: Module, name: str) -> Parameter:
@@ -68,24 +94,17 @@ def weight_norm(module: Layer, name: str = "weight", dim: int | None = 0) -> Lay
     weight = _weight("weight_norm", module, name)
     hook = _WeightNorm(name, None if dim is None or dim == -1 else axis_of("weight_norm", dim, weight.ndim))
     delattr(module, name)
-    module.register_parameter(f"{name}_g", Parameter(hook.lengths(weight.detach())))
+    module.register_parameter(f"{name}_g", Parameter(lengths(weight.detach(), hook.dim)))
     module.register_parameter(f"{name}_v", Parameter(weight))
     module.register_forward_pre_hook(hook)
-    with no_grad():  # so that the module can be deep-copied
+    with no_grad():  # so that initialising `module.weight` raises no error
         hook(module)
     return module
 
 
 def remove_weight_norm(module: Layer, name: str = "weight") -> Layer:
     """Undo `weight_norm`, leaving a plain parameter with the weight's present value."""
-    for handle, entry in module._forward_pre_hooks.items():
-        hook = getattr(entry, "function", entry)
-        if isinstance(hook, _WeightNorm) and hook.name == name:
-            hook(module)
-            del module._forward_pre_hooks[handle], module._parameters[f"{name}_g"], module._parameters[f"{name}_v"]
-            setattr(module, name, Parameter(getattr(module, name)))
-            return module
-    raise ValueError(f"remove_weight_norm found no weight_norm of {name!r} in {type(module).__name__}")
+    return _WeightNorm.remove("weight_norm", module, name)
 
 
 def spectral_norm(
@@ -96,16 +115,16 @@ def spectral_norm(
     Each `forward` in training improves the singular vectors, `weight_u` and `weight_v`, by power iteration.
     """
     weight = _weight("spectral_norm", module, name)
-    if n_power_iterations < 1:
-        raise ValueError(f"spectral_norm needs n_power_iterations of at least 1, got {n_power_iterations}")
-    if dim is None:
-        dim = int(isinstance(module, (ConvTranspose1d, ConvTranspose2d, ConvTranspose3d)))
-    sizes = list(weight.shape)
-    rows = sizes.pop(axis_of("spectral_norm", dim, weight.ndim))
+    dim = spectral_axis(module, weight, n_power_iterations, dim)
     delattr(module, name)
     module.register_parameter(f"{name}_orig", weight)
     setattr(module, name, weight.data)  # so that initialising `module.weight` still works
-    for part, size in (("u", rows), ("v", math.prod(sizes))):
+    for part, size in zip("uv", as_rows(weight.detach(), dim).shape, strict=True):
         module.register_buffer(f"{name}_{part}", normalize(randn(size).to(weight), dim=0, eps=eps))
     module.register_forward_pre_hook(_SpectralNorm(name, dim, n_power_iterations, eps))
     return module
+
+
+def remove_spectral_norm(module: Layer, name: str = "weight") -> Layer:
+    """Undo `spectral_norm`, leaving a plain parameter with the weight's present value."""
+    return _SpectralNorm.remove("spectral_norm", module, name)
