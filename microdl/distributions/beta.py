@@ -1,0 +1,30 @@
+"""The beta distribution."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from microdl._ops.random import default_generator
+from microdl._tensor import Tensor
+from microdl.distributions.distribution import Distribution, broadcast_all
+
+
+class Beta(Distribution):
+    """A share x in [0, 1], of density in proportion to x ** (concentration1 - 1) * (1 - x) ** (concentration0 - 1)."""
+
+    _parameters = ("concentration1", "concentration0")
+    _total = property(lambda self: self.concentration1 + self.concentration0)
+    mean = property(lambda self: self.concentration1 / self._total, doc="The first concentration's share of the two.")
+    variance = property(lambda self: self.mean * (1 - self.mean) / (self._total + 1), doc="The variance.")
+
+    def __init__(
+        self, concentration1: Tensor | float, concentration0: Tensor | float, validate_args: bool | None = None
+    ) -> None:
+        self.concentration1, self.concentration0 = pair = broadcast_all(concentration1, concentration0)
+        super().__init__(pair[0].shape, (), validate_args)
+        for each in pair:
+            self._require(each > 0, "positive concentrations", each)
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        pair = (each.double().numpy(force=True) for each in (self.concentration1, self.concentration0))
+        return self.mean.new_tensor(default_generator._numpy.beta(*pair, size=self._extended_shape(sample_shape)))
