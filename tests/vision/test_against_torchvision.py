@@ -32,7 +32,7 @@ WARPS = [
     ("pad", ([3, 2],), {"padding_mode": "reflect"}),
     ("five_crop", ([5, 8],), {}),
     ("ten_crop", ([6, 6], True), {}),
-    *(("resize", ([13],), {"interpolation": mode}) for mode in (0, 2)),
+    *(("resize", ([13],), {"interpolation": mode}) for mode in (0, 2, 3)),
     ("resized_crop", (2, 3, 9, 14, [20, 17]), {}),
     *(("rotate", (angle,), {"expand": expand}) for angle in (-17.0, 131.0, 180) for expand in (False, True)),
     ("rotate", (90,), {"expand": True}),

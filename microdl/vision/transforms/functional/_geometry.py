@@ -22,6 +22,7 @@ from microdl.vision.transforms.functional._kinds import (
     rounded_like,
     setting_for,
 )
+from microdl.vision.tv_tensors import TVTensor
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -126,8 +127,11 @@ def resize(
         return img.resize((columns, rows), pillow_filter(mode))
 
     smooth = mode in (InterpolationMode.BILINEAR, InterpolationMode.BICUBIC)
-    shrinks_photo = height * width > max(LARGE, 4 * rows * columns) and img.numel() > 0
-    if shrinks_photo and smooth and antialias and img.dtype.name == "uint8" and img.is_cpu:  # with no copy as floats
+    # Pillow shrinks a photo with no copy as floats. It clips a cubic's overshoot after each axis, as `v2` is known to.
+    suits_pillow = height * width > max(LARGE, 4 * rows * columns) or (
+        mode.name == "BICUBIC" and isinstance(img, TVTensor)
+    )
+    if suits_pillow and smooth and antialias and img.dtype.name == "uint8" and img.is_cpu and img.numel():
         planes = [resize(to_pil_image(plane), (rows, columns), mode) for plane in img.reshape(-1, height, width)]
         return from_numpy(np.stack(planes)).reshape(*img.shape[:-2], rows, columns)
     batch = as_float(img).reshape(-1, channels, height, width)
