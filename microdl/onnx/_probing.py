@@ -90,7 +90,9 @@ class _Prober:
                 for far in (middle // 2 + 37, middle + 98):  # so that even the most shrunken size changes
                     self.works(moved(-(-far // step) * step))
                 first = -min(count // 2, middle // 2 // step) * down
-                return [moved(step * each) for each in range(first, first + count)]
+                stream, reach = random.Random(str(labels)), max(max(middle // 2, 64) // step, count)
+                scattered = [stream.randint(first, reach) for _ in range(count // 2)]  # for the larger remainders
+                return [moved(step * each) for each in (*range(first, first + count), *scattered)]
             if down and self.works(moved(-2 * step)) and self.works(moved(-3 * step)):  # the example is near a limit
                 self.works(moved(-(middle // 2 // step) * step))
                 return [moved(-step * each) for each in range(count) if middle - step * each > 1]

@@ -19,7 +19,7 @@ Recipe = Callable[[], Any]  # adds the nodes for a number, and returns its int64
 _Term = tuple[np.ndarray, Recipe]
 
 _DIVISORS = [*range(2, 17), 20, 24, 28, 32, 64, 128, 256]
-_MOST_FACTORS = 24  # sums and products are tried of this many of the latest sizes
+_MOST_SIZES = 96  # compound terms are made of this many of the latest sizes; products of fewer
 
 
 def _lifted(function: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
@@ -103,9 +103,9 @@ class Formulas:
     def _candidates(self, wanted: np.ndarray) -> Iterator[tuple[list[_Term], Sequence[int]]]:
         """Terms to fit, and the divisors to try with them, from the simplest on."""
         sizes = [(size.samples, recipe) for size, recipe in reversed(self._known.items())]
-        latest = sizes[:_MOST_FACTORS]
+        latest = sizes[:_MOST_SIZES]
         yield sizes, [1]
-        groups = [group for count in (2, 3, 4) for group in itertools.combinations(latest[: 48 // count], count)]
+        groups = [group for count in (2, 3, 4) for group in itertools.combinations(latest[: 192 // count**2], count)]
         products = [_combined(operator.mul, *group) for group in (*groups, *zip(latest, latest, strict=True))]
         yield products, [1]
         yield sizes, _DIVISORS

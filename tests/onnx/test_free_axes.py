@@ -130,6 +130,14 @@ def test_a_unet_takes_any_size(opset):
     check(with_statistics(UNet(2)), opset_version=opset)
 
 
+def test_a_deep_unet_pads_at_every_level():
+    def level(x, depth):
+        y = F.interpolate(level(F.max_pool2d(x, 2), depth - 1), scale_factor=2) if depth else x
+        return x + F.pad(y, [0, x.size(3) - y.size(3), 0, x.size(2) - y.size(2)])
+
+    check(lambda x: level(x, 5), (64, 64), [(1, 32, 95), (1, 109, 50), (2, 146, 167)])
+
+
 def test_depth_is_free():
     model = with_statistics(UNet(3)).eval()
     data = exported(model, md.randn(1, 2, 4, 6, 6), dynamic_axes={"input": [2, 3, 4]})
