@@ -133,7 +133,7 @@ FORMS: dict[str, Form] = {
     "relu": lambda x: x("Relu") if _is_float(x) else x("Max", 0),
     **dict.fromkeys(["leaky_relu", "leaky_relu_inplace"], lambda x, slope: x("LeakyRelu", alpha=float(slope))),
     **dict.fromkeys(["hardtanh", "hardtanh_inplace"], lambda x, low, high: x("Clip", low * 1.0, high * 1.0)),
-    "elu": lambda x, alpha: x("Elu", alpha=float(alpha)),
+    **dict.fromkeys(["elu", "elu_inplace"], lambda x, alpha: x("Elu", alpha=float(alpha))),
     "gelu": lambda x: x * ((x / math.sqrt(2))("Erf") + 1) * 0.5,
     "gelu_tanh": _gelu_tanh,
     "silu": lambda x: x * x("Sigmoid"),

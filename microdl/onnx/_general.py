@@ -145,7 +145,7 @@ FORMS: dict[str, Form] = {
     "softmax": _softmax("Softmax"),
     "log_softmax": _softmax("LogSoftmax"),
     # Copies and shapes
-    "copy": lambda x, source: source("Expand", x.shape),
+    **dict.fromkeys(["copy", "copy_unseen"], lambda x, source: source("Expand", x.shape)),
     "cast": lambda x, dtype: x.cast(dtype.numpy),
     "reshape": _reshape,
     "expand": node("Expand"),
