@@ -8,7 +8,7 @@ from microdl._kernels.cpu.walk cimport Index
 cdef extern from "simd/channels.h" nogil:
     enum: MEAN, SCALE, SHIFT, SLOPE, OFFSET, COEFFICIENTS
 
-    struct Sweep:
+    struct Stretch:
         const float* x
         const float* g
         float* out
@@ -18,24 +18,24 @@ cdef extern from "simd/channels.h" nogil:
         bint gated
         float low, high
 
-    ctypedef void (*SweepFunction)(const Sweep*) noexcept nogil
+    ctypedef void (*StretchFunction)(const Stretch*) noexcept nogil
 
     struct ChannelKernels:
-        SweepFunction total, moments, normalize, gradient_sums, gradient
+        StretchFunction total, moments, normalize, gradient_sums, gradient
 
 
 cdef class Passes(Job):
     cdef const ChannelKernels* kernels
-    cdef Sweep sweep
-    cdef SweepFunction function
-    cdef Index samples, pixels, channels, stretch, stretches
+    cdef Stretch stretch
+    cdef StretchFunction function
+    cdef Index samples, pixels, channels, length, stretches
     cdef Block memory
     cdef double* partial  # (samples, stretches, 2, channels)
     cdef float* coefficients  # (samples, COEFFICIENTS, channels)
     cdef bint summing
 
     cdef int prepare(self, cnp.ndarray x, Index samples, Index channels) except -1
-    cdef int run(self, SweepFunction function, cnp.ndarray out) except -1
+    cdef int run(self, StretchFunction function, cnp.ndarray out) except -1
 
     cdef inline float* row(self, Index sample, int coefficient) noexcept nogil:
         return self.coefficients + (sample * COEFFICIENTS + coefficient) * self.channels

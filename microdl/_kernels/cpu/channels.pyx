@@ -30,7 +30,7 @@ cdef enum:
 
 
 cdef class Passes(Job):
-    """Sweeps over x (samples, pixels, channels), with coefficients and sums for each channel of each sample."""
+    """Passes over x (samples, pixels, channels), with coefficients and sums for each channel of each sample."""
 
     cdef int prepare(self, cnp.ndarray x, Index samples, Index channels) except -1:
         cdef Index size = cnp.PyArray_SIZE(x), period = channels
@@ -38,9 +38,9 @@ cdef class Passes(Job):
         self.samples, self.pixels, self.channels = samples, size // (samples * channels), channels
         while period < size // samples and (period < PERIOD or (period % 16 and period < 4 * PERIOD)):
             period += channels
-        self.sweep.x, self.sweep.period = <float*>x.data, period
-        self.stretch = period * min(TASK_ROWS, round_up(ceil_div(size, 8 * period), 16))
-        self.stretches = ceil_div(size // samples, self.stretch)
+        self.stretch.x, self.stretch.period = <float*>x.data, period
+        self.length = period * min(TASK_ROWS, round_up(ceil_div(size, 8 * period), 16))
+        self.stretches = ceil_div(size // samples, self.length)
         cdef Index sums = samples * self.stretches * 2 * channels
         self.memory = take(sums * sizeof(double) + samples * COEFFICIENTS * channels * ITEM)
         self.partial = <double*>self.memory.data
@@ -48,43 +48,44 @@ cdef class Passes(Job):
         memset(self.coefficients, 0, samples * COEFFICIENTS * channels * ITEM)
         return 0
 
-    cdef int run(self, SweepFunction function, cnp.ndarray out) except -1:
+    cdef int run(self, StretchFunction function, cnp.ndarray out) except -1:
         """Writes `out`, or if that is None leaves the sums."""
-        cdef Index sample, stretch, channel, size = self.samples * self.pixels * self.channels
+        cdef Index sample, other, channel, size = self.samples * self.pixels * self.channels
         cdef double* total
         self.function, self.summing = function, out is None
-        self.sweep.out = floats(out)
-        self.launch(self.samples * self.stretches, threads_for(size), (COEFFICIENTS + 2) * self.sweep.period * ITEM)
+        self.stretch.out = floats(out)
+        self.launch(self.samples * self.stretches, threads_for(size), (COEFFICIENTS + 2) * self.stretch.period * ITEM)
         for sample in range(self.samples if self.summing else 0):
             total = self.sums(sample, 0)
-            for stretch in range(1, self.stretches):
+            for other in range(1, self.stretches):
                 for channel in range(2 * self.channels):
-                    total[channel] += total[stretch * 2 * self.channels + channel]
+                    total[channel] += total[other * 2 * self.channels + channel]
         return 0
 
     cdef void task(self, Py_ssize_t index, char* scratch) noexcept nogil:
         if self.summing:  # start at the end, which the last op left in the cache; the next pass starts where this ends
             index = self.samples * self.stretches - 1 - index
-        cdef Sweep sweep = self.sweep
+        cdef Stretch stretch = self.stretch
         cdef Index channels = self.channels, size = self.pixels * channels, which, copy, channel
-        cdef Index sample = index // self.stretches, start = index % self.stretches * self.stretch
-        cdef Index copies = sweep.period // channels
+        cdef Index sample = index // self.stretches, start = index % self.stretches * self.length
+        cdef Index copies = stretch.period // channels
         cdef float* tiled = <float*>scratch
+        cdef float* sums = tiled + COEFFICIENTS * stretch.period
         cdef double* partial = self.partial + index * 2 * channels
         for which in range(COEFFICIENTS):
             for copy in range(copies):
-                memcpy(tiled + which * sweep.period + copy * channels, self.row(sample, which), channels * ITEM)
-        sweep.coefficients, sweep.sums = tiled, tiled + COEFFICIENTS * sweep.period
-        sweep.count, start = min(self.stretch, size - start), start + sample * size
-        sweep.x, sweep.g, sweep.out = sweep.x + start, sweep.g + start, sweep.out + start
-        memset(sweep.sums, 0, 2 * sweep.period * ITEM)
-        self.function(&sweep)
+                memcpy(tiled + which * stretch.period + copy * channels, self.row(sample, which), channels * ITEM)
+        stretch.coefficients, stretch.sums = tiled, sums
+        stretch.count, start = min(self.length, size - start), start + sample * size
+        stretch.x, stretch.g, stretch.out = stretch.x + start, stretch.g + start, stretch.out + start
+        memset(sums, 0, 2 * stretch.period * ITEM)
+        self.function(&stretch)
         if self.summing:
             memset(partial, 0, 2 * channels * sizeof(double))
             for which in range(2):
                 for copy in range(copies):
                     for channel in range(channels):
-                        partial[which * channels + channel] += sweep.sums[(which * copies + copy) * channels + channel]
+                        partial[which * channels + channel] += sums[(which * copies + copy) * channels + channel]
 
 
 def sum(x, tuple axes, bint keepdim, factor=None):
@@ -117,7 +118,7 @@ def sum(x, tuple axes, bint keepdim, factor=None):
         sum_rows(array, other, result)
     else:
         passes.prepare(array, samples, channels)
-        passes.sweep.g = floats(other)
+        passes.stretch.g = floats(other)
         passes.run(passes.kernels.total if factor is None else passes.kernels.gradient_sums, None)
         for sample in range(samples):
             for channel in range(channels):

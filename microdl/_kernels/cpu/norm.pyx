@@ -65,7 +65,7 @@ cdef class Norm(Passes):
         cdef const float* x
         cdef double mean, variance
         for sample in range(self.samples):
-            x = self.sweep.x + (sample * self.pixels + self.pixels // (2 * PROBES + 1)) * self.channels
+            x = self.stretch.x + (sample * self.pixels + self.pixels // (2 * PROBES + 1)) * self.channels
             for channel in range(self.channels):
                 mean = 0
                 for probe in range(PROBES):
@@ -116,9 +116,9 @@ cdef class Norm(Passes):
         """The gradients of x, weight and bias. If the statistics were `measured`, they too depend on x."""
         cdef cnp.ndarray g = dense(upstream, PIXELS), x_grad = None, weight_grad = None, bias_grad = None
         self.use(mean, variance)
-        self.sweep.g, self.sweep.gated = floats(g), gate is not None
+        self.stretch.g, self.stretch.gated = floats(g), gate is not None
         if gate is not None:
-            self.sweep.low, self.sweep.high = gate
+            self.stretch.low, self.stretch.high = gate
         if measured or needs != (0,):
             self.run(self.kernels.gradient_sums, None)
             self.settle(measured)

@@ -56,37 +56,38 @@ __device__ inline Point unravel(unsigned number, unsigned depth, unsigned height
 }
 
 // How blocks share out a (rows, channels) matrix: each takes `lanes` adjacent channels, and one of `splits` sets of
-// interleaved rows. A grid may sweep the matrix several times, once for each `task`.
-struct Sweep {
+// interleaved rows. A grid may cross the matrix several times, once for each `task`.
+struct Partition {
     int rows, channels, lanes, splits;
 };
 
-// One thread's part of a Sweep: its channel, in the rows first, first + step, ... short of stop.
+// One thread's part of a Partition: its channel, in the rows first, first + step, ... short of stop.
 struct Share {
     unsigned channel, first, step, stop, split, task;
     bool leads;  // whether it speaks for its channel in this block
 
-    __device__ explicit Share(Sweep sweep) {
-        const unsigned abreast = THREADS / sweep.lanes, lane = threadIdx.x % sweep.lanes;
+    __device__ explicit Share(Partition partition) {
+        const unsigned abreast = THREADS / partition.lanes, lane = threadIdx.x % partition.lanes;
         task = blockIdx.x;
-        channel = take_digit(task, ceil_div<unsigned>(sweep.channels, sweep.lanes)) * sweep.lanes + lane;
-        split = take_digit(task, sweep.splits);
-        first = split * abreast + threadIdx.x / sweep.lanes;
-        step = sweep.splits * abreast;
-        const bool inside = channel < unsigned(sweep.channels);
-        stop = inside ? sweep.rows : 0;
+        channel = take_digit(task, ceil_div<unsigned>(partition.channels, partition.lanes)) * partition.lanes + lane;
+        split = take_digit(task, partition.splits);
+        first = split * abreast + threadIdx.x / partition.lanes;
+        step = partition.splits * abreast;
+        const bool inside = channel < unsigned(partition.channels);
+        stop = inside ? partition.rows : 0;
         leads = inside && threadIdx.x == lane;
     }
 };
 
 // The sum of `value` over the block's threads of one channel, for the thread that leads it. All must call this.
 template <class T>
-__device__ inline T channel_total(T value, Sweep sweep) {
+__device__ inline T channel_total(T value, Partition partition) {
     __shared__ T values[THREADS];
     values[threadIdx.x] = value;
     __syncthreads();
-    if (int(threadIdx.x) < sweep.lanes)
-        for (int other = threadIdx.x + sweep.lanes; other < THREADS; other += sweep.lanes) value += values[other];
+    if (int(threadIdx.x) < partition.lanes)
+        for (int other = threadIdx.x + partition.lanes; other < THREADS; other += partition.lanes)
+            value += values[other];
     __syncthreads();
     return value;
 }

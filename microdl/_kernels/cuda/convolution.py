@@ -13,8 +13,8 @@ from microdl._kernels.cuda.layout import (
     dense,
     empty_packed,
     packed,
+    partition_of,
     pixels_in,
-    sweep_of,
     to_last,
     to_second,
 )
@@ -82,9 +82,9 @@ def _correlate(x: Array, weight: Array, bias: Array | None, geometry: ConvGeomet
     phases = math.prod(map(min, steps, shape[2:]))
     *lines, width = map(ceil_div, shape[2:], steps)  # the outputs of the largest phase
     if is_direct(geometry):
-        sweep = sweep_of(shape[0] * math.prod(lines) * ceil_div(width, _RUN), shape[1])
+        partition = partition_of(shape[0] * math.prod(lines) * ceil_div(width, _RUN), shape[1])
         operands = packed(x), cupy.ascontiguousarray(weight.transpose(3, 2, 0, 1)), dense(bias), result
-        kernel("direct.cu", "correlate", x.dtype)(phases * sweep.blocks, *operands, conv, backward, sweep)
+        kernel("direct.cu", "correlate", x.dtype)(phases * partition.blocks, *operands, conv, backward, partition)
     else:
         rows = shape[0] * math.prod(lines) * width
         tile = choose_tile(rows, outputs, phases * groups, x.itemsize)
@@ -112,10 +112,10 @@ def conv_weight_grad(x: Array, grad: Array, geometry: ConvGeometry) -> Array:
     outputs = filters // groups
     conv = _record(geometry, inputs, outputs)
     if is_direct(geometry):
-        sweep = sweep_of(pixels, filters, MAX_SPLITS)
-        partials = cupy.empty((sweep.splits, taps, inputs, filters), real_of(dtype))
-        blocks = inputs * math.prod(window[:-1]) * ceil_div(window[-1], _RUN) * sweep.blocks
-        kernel("direct.cu", "weight_partials", dtype)(blocks, packed(x), packed(grad), partials, conv, sweep)
+        partition = partition_of(pixels, filters, MAX_SPLITS)
+        partials = cupy.empty((partition.splits, taps, inputs, filters), real_of(dtype))
+        blocks = inputs * math.prod(window[:-1]) * ceil_div(window[-1], _RUN) * partition.blocks
+        kernel("direct.cu", "weight_partials", dtype)(blocks, packed(x), packed(grad), partials, conv, partition)
     else:
         padded, most_splits = 4 * ceil_div(inputs, 4), min(max(pixels // _LEAST_SPAN, 1), MAX_SPLITS)
         tile = choose_tile(taps * padded, outputs, groups * most_splits, x.itemsize)

@@ -4,12 +4,12 @@
 
 constexpr int RUN = 4;  // adjacent pixels, or taps, that a thread sums at once
 
-// The forward pass, or with `backward` the input gradient. The sweep's rows are runs of pixels; its tasks are phases.
+// The forward pass, or with `backward` the input gradient. A partition's rows are runs of pixels, its tasks phases.
 //   x (pixels, groups, inputs)   weight (taps, inputs, groups, outputs)   y (pixels, groups, outputs)
 KERNEL correlate(const Stored* x, const Stored* weight, OPTIONAL const Stored* bias, Stored* y, Conv conv,
-                 bool backward, Sweep sweep) {
+                 bool backward, Partition partition) {
     __shared__ Walk walks[3];
-    const Share share(sweep);
+    const Share share(partition);
     plan_walks(walks, conv, backward, share.task);
     const Walk along = walks[2];
     const unsigned runs = ceil_div<unsigned>(along.count, RUN), inputs = conv.inputs, width = conv.groups * inputs;
@@ -27,7 +27,7 @@ KERNEL correlate(const Stored* x, const Stored* weight, OPTIONAL const Stored* b
                 for (tap.at[2] = 0; tap.at[2] < along.taps; ++tap.at[2])
                     for (unsigned input = 0; input < inputs; ++input) {
                         const Index filter = Index(weight_of(walks, tap)) * inputs + input;
-                        const Real factor = Real(weight[filter * sweep.channels + share.channel]);
+                        const Real factor = Real(weight[filter * partition.channels + share.channel]);
 #pragma unroll
                         for (int i = 0; i < RUN; ++i) {
                             const unsigned source = along.source(output.at[2] + i, tap.at[2]);
@@ -39,16 +39,16 @@ KERNEL correlate(const Stored* x, const Stored* weight, OPTIONAL const Stored* b
 #pragma unroll
         for (int i = 0; i < RUN; ++i, ++output.at[2])
             if (output.at[2] < along.count)
-                y[destination_of(walks, output) * sweep.channels + share.channel] = Stored(sums[i] + shift);
+                y[destination_of(walks, output) * partition.channels + share.channel] = Stored(sums[i] + shift);
     }
 }
 
-// Partial sums of the weight gradient. The sweep's rows are output pixels; its tasks are (input, run of taps).
+// Partial sums of the weight gradient. The partition's rows are output pixels; its tasks are (input, run of taps).
 //   x (pixels, groups, inputs)   grad (pixels, groups, outputs)   partials (splits, taps, inputs, groups, outputs)
-KERNEL weight_partials(const Stored* x, const Stored* grad, Real* partials, Conv conv, Sweep sweep) {
+KERNEL weight_partials(const Stored* x, const Stored* grad, Real* partials, Conv conv, Partition partition) {
     const Walk walks[3] = {forward_walk(conv.axes[0]), forward_walk(conv.axes[1]), forward_walk(conv.axes[2])};
     const Walk along = walks[2];
-    const Share share(sweep);
+    const Share share(partition);
     Point tap = unravel(share.task, walks[0].taps, walks[1].taps, ceil_div<unsigned>(along.taps, RUN));
     tap.at[2] *= RUN;
     const unsigned input = tap.outer, width = conv.groups * conv.inputs;
@@ -59,7 +59,7 @@ KERNEL weight_partials(const Stored* x, const Stored* grad, Real* partials, Conv
         const Point output = unravel(row, walks[0].count, walks[1].count, along.count);
         const Index line = source_of(walks, output, tap, 2);
         if (line < 0) continue;
-        const Real factor = Real(grad[Index(row) * sweep.channels + share.channel]);
+        const Real factor = Real(grad[Index(row) * partition.channels + share.channel]);
 #pragma unroll
         for (int i = 0; i < RUN; ++i) {
             const unsigned source = along.source(output.at[2], tap.at[2] + i);
@@ -70,9 +70,9 @@ KERNEL weight_partials(const Stored* x, const Stored* grad, Real* partials, Conv
     const Index first_tap = Index(share.split) * walks[0].taps * walks[1].taps * along.taps + weight_of(walks, tap);
 #pragma unroll
     for (int i = 0; i < RUN; ++i) {
-        const Real total = channel_total(sums[i], sweep);
+        const Real total = channel_total(sums[i], partition);
         if (share.leads && tap.at[2] + i < along.taps)
-            partials[((first_tap + i) * conv.inputs + input) * sweep.channels + share.channel] = total;
+            partials[((first_tap + i) * conv.inputs + input) * partition.channels + share.channel] = total;
     }
 }
 

@@ -22,7 +22,7 @@ MAX_COUNT = 2**31 - 1  # of blocks in a grid, and of anything else that a kernel
 Tile = tuple[int, ...]  # (rows, columns) for tiled.cu, and () for the other files
 
 _TYPES = {"bool": "bool", "Byte": "uint8", "int": "int32", "unsigned": "uint32", "Index": "int64", "double": "float64"}
-_RECORDS = {"Conv": 22, "Maps": 12, "Sweep": 4}  # the ints in each struct that is passed by value
+_RECORDS = {"Conv": 22, "Maps": 12, "Partition": 4}  # the ints in each struct that is passed by value
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:

@@ -13,7 +13,7 @@ BUSY_BLOCKS = 1024  # enough to fill a large GPU. A constant, so that the order 
 MAX_SPLITS = 256  # of one sum, whose parts a single thread then adds up
 
 
-class Sweep(NamedTuple):
+class Partition(NamedTuple):
     """The struct of common.cuh."""
 
     rows: int
@@ -27,11 +27,11 @@ class Sweep(NamedTuple):
         return ceil_div(self.channels, self.lanes) * self.splits
 
 
-def sweep_of(rows: int, channels: int, most_splits: int = 4 * BUSY_BLOCKS) -> Sweep:
+def partition_of(rows: int, channels: int, most_splits: int = 4 * BUSY_BLOCKS) -> Partition:
     """Share out a matrix so that a warp reads adjacent channels, and a thread has a few rows."""
     lanes = min(32, 1 << (channels - 1).bit_length())
     wanted = min(ceil_div(rows * lanes, 4 * THREADS), 4 * BUSY_BLOCKS * lanes // max(channels, 1), most_splits)
-    return Sweep(rows, channels, lanes, max(wanted, 1))
+    return Partition(rows, channels, lanes, max(wanted, 1))
 
 
 def pixels_in(shape: tuple[int, ...]) -> int:

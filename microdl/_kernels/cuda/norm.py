@@ -7,25 +7,25 @@ import cupy
 
 from microdl._kernels.backend import Array
 from microdl._kernels.cuda.launcher import THREADS, ceil_div, kernel
-from microdl._kernels.cuda.layout import MAX_SPLITS, Sweep, dense, packed, sweep_of, to_second
+from microdl._kernels.cuda.layout import MAX_SPLITS, Partition, dense, packed, partition_of, to_second
 
 
-def _sweep(x: Array, *most_splits: int) -> Sweep:
-    return sweep_of(x.size // x.shape[-1], x.shape[-1], *most_splits)
+def _partition(x: Array, *most_splits: int) -> Partition:
+    return partition_of(x.size // x.shape[-1], x.shape[-1], *most_splits)
 
 
-def _moments(x: Array, g: Array | None, centre: Array | None) -> tuple[Array, Sweep]:
-    sweep = _sweep(x, MAX_SPLITS)
-    partials = cupy.empty((sweep.splits, 2, sweep.channels), "float64")
-    kernel("norm.cu", "moments", x.dtype)(sweep.blocks, x, g, centre, partials, sweep)
-    return partials, sweep
+def _moments(x: Array, g: Array | None, centre: Array | None) -> tuple[Array, Partition]:
+    partition = _partition(x, MAX_SPLITS)
+    partials = cupy.empty((partition.splits, 2, partition.channels), "float64")
+    kernel("norm.cu", "moments", x.dtype)(partition.blocks, x, g, centre, partials, partition)
+    return partials, partition
 
 
 def _totals(x: Array, g: Array, centre: Array | None) -> Array:
     """(2, channels): the sums of g and of g * (x - centre)."""
-    partials, sweep = _moments(x, g, centre)
-    totals = cupy.empty((2, sweep.channels), "float64")
-    kernel("norm.cu", "add_moments", x.dtype)(ceil_div(totals.size, THREADS), partials, totals, sweep)
+    partials, partition = _moments(x, g, centre)
+    totals = cupy.empty((2, partition.channels), "float64")
+    kernel("norm.cu", "add_moments", x.dtype)(ceil_div(totals.size, THREADS), partials, totals, partition)
     return totals
 
 
@@ -34,9 +34,9 @@ def _in_double(*statistics: Array) -> list[Array]:
 
 
 def _normalize(x: Array, weight: Array | None, bias: Array | None, statistics: Sequence[Array], eps: float) -> Array:
-    result, sweep = cupy.empty(x.shape, x.dtype), _sweep(x)
+    result, partition = cupy.empty(x.shape, x.dtype), _partition(x)
     kernel("norm.cu", "normalize", x.dtype)(
-        sweep.blocks, x, dense(weight), dense(bias), *statistics, result, eps, sweep
+        partition.blocks, x, dense(weight), dense(bias), *statistics, result, eps, partition
     )
     return to_second(result)
 
@@ -45,10 +45,10 @@ def _gradients(
     g: Array, input: Array, weight: Array | None, statistics: Sequence[Array], eps: float, own: bool, to_input: bool
 ) -> Any:
     g, x = packed(g), packed(input)
-    x_grad, sweep = cupy.empty(x.shape, x.dtype) if to_input else None, _sweep(x)
-    vectors = [cupy.empty(sweep.channels, x.dtype) for _ in ("weight", "bias")]
+    x_grad, partition = cupy.empty(x.shape, x.dtype) if to_input else None, _partition(x)
+    vectors = [cupy.empty(partition.channels, x.dtype) for _ in ("weight", "bias")]
     operands = g, x, dense(weight), *statistics, _totals(x, g, statistics[0])
-    kernel("norm.cu", "normalize_backward", x.dtype)(sweep.blocks, *operands, x_grad, *vectors, eps, own, sweep)
+    kernel("norm.cu", "normalize_backward", x.dtype)(partition.blocks, *operands, x_grad, *vectors, eps, own, partition)
     return to_second(x_grad) if to_input else None, *vectors
 
 
@@ -57,9 +57,9 @@ def batch_norm(input: Array, weight: Array | None, bias: Array | None, eps: floa
     if not input.size:
         return NotImplemented
     x = packed(input)
-    partials, sweep = _moments(x, None, None)
-    statistics = [cupy.empty(sweep.channels, "float64") for _ in ("mean", "variance")]
-    kernel("norm.cu", "statistics", x.dtype)(ceil_div(sweep.channels, THREADS), x, partials, *statistics, sweep)
+    partials, partition = _moments(x, None, None)
+    statistics = [cupy.empty(partition.channels, "float64") for _ in ("mean", "variance")]
+    kernel("norm.cu", "statistics", x.dtype)(ceil_div(partition.channels, THREADS), x, partials, *statistics, partition)
     return _normalize(x, weight, bias, statistics, eps), *statistics
 
 

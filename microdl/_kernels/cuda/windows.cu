@@ -1,4 +1,4 @@
-// Pooling and resampling: a sparse matrix along each axis of space. The sweep's rows are the result's pixels.
+// Pooling and resampling: a sparse matrix along each axis of space. The partition's rows are the result's pixels.
 #include "common.cuh"
 
 // A matrix by rows, as in axis_maps.py. Its row i has the entries from starts[first_row + i] up to the next start.
@@ -13,7 +13,7 @@ struct Maps {
 // Call visit(at, entries) for each element of the window of pixel number `row`, in the order of their taps.
 template <class Visitor>
 __device__ inline void each_source(const Index* starts, const Index* sources, const Maps& maps, unsigned row,
-                                   const Share& share, Sweep sweep, Visitor visit) {
+                                   const Share& share, Partition partition, Visitor visit) {
     const Map* axes = maps.axes;
     const Point pixel = unravel(row, axes[0].length, axes[1].length, axes[2].length);
     const Index* planes = starts + axes[0].first_row + pixel.at[0];
@@ -24,7 +24,7 @@ __device__ inline void each_source(const Index* starts, const Index* sources, co
             const Index line = (Index(pixel.outer) * axes[0].size + sources[d]) * axes[1].size + sources[h];
 #pragma unroll 1  // windows are short
             for (Index w = cells[0]; w < cells[1]; ++w)
-                visit((line * axes[2].size + sources[w]) * sweep.channels + share.channel, d, h, w);
+                visit((line * axes[2].size + sources[w]) * partition.channels + share.channel, d, h, w);
         }
 }
 
@@ -33,42 +33,42 @@ __device__ inline Byte tap_of(const Index* taps, const Maps& maps, Index d, Inde
 }
 
 KERNEL resample(const Stored* x, Stored* y, const Index* starts, const Index* sources, const Real* weights, Maps maps,
-                Sweep sweep) {
-    const Share share(sweep);
+                Partition partition) {
+    const Share share(partition);
     for (unsigned row = share.first; row < share.stop; row += share.step) {
         Real total = 0;
-        each_source(starts, sources, maps, row, share, sweep, [&](Index at, Index d, Index h, Index w) {
+        each_source(starts, sources, maps, row, share, partition, [&](Index at, Index d, Index h, Index w) {
             total += weights[d] * weights[h] * weights[w] * Real(x[at]);
         });
-        y[Index(row) * sweep.channels + share.channel] = Stored(total);
+        y[Index(row) * partition.channels + share.channel] = Stored(total);
     }
 }
 
 // The first largest value of each window, or its first NaN, and the tap that won.
 KERNEL max_pool(const Stored* x, Stored* y, Byte* winners, const Index* starts, const Index* sources, const Index* taps,
-                Maps maps, Sweep sweep) {
-    const Share share(sweep);
+                Maps maps, Partition partition) {
+    const Share share(partition);
     for (unsigned row = share.first; row < share.stop; row += share.step) {
         Real best = 0;
         int winner = -1;
-        each_source(starts, sources, maps, row, share, sweep, [&](Index at, Index d, Index h, Index w) {
+        each_source(starts, sources, maps, row, share, partition, [&](Index at, Index d, Index h, Index w) {
             const Real value = Real(x[at]);
             if (winner < 0 || (best == best && !(value <= best))) best = value, winner = tap_of(taps, maps, d, h, w);
         });
-        const Index out = Index(row) * sweep.channels + share.channel;
+        const Index out = Index(row) * partition.channels + share.channel;
         y[out] = Stored(best), winners[out] = Byte(winner);
     }
 }
 
 // Given the transposed matrices, each input gathers from the windows that it won, so nothing needs atomics.
 KERNEL max_pool_backward(const Stored* g, Stored* x_grad, const Byte* winners, const Index* starts,
-                         const Index* sources, const Index* taps, Maps maps, Sweep sweep) {
-    const Share share(sweep);
+                         const Index* sources, const Index* taps, Maps maps, Partition partition) {
+    const Share share(partition);
     for (unsigned row = share.first; row < share.stop; row += share.step) {
         Real total = 0;
-        each_source(starts, sources, maps, row, share, sweep, [&](Index at, Index d, Index h, Index w) {
+        each_source(starts, sources, maps, row, share, partition, [&](Index at, Index d, Index h, Index w) {
             if (winners[at] == tap_of(taps, maps, d, h, w)) total += Real(g[at]);
         });
-        x_grad[Index(row) * sweep.channels + share.channel] = Stored(total);
+        x_grad[Index(row) * partition.channels + share.channel] = Stored(total);
     }
 }

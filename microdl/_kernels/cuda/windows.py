@@ -10,7 +10,7 @@ import numpy as np
 from microdl._kernels.axis_maps import Adaptive, AxisMap, table_of
 from microdl._kernels.backend import Array
 from microdl._kernels.cuda.launcher import is_float, kernel, real_of
-from microdl._kernels.cuda.layout import empty_packed, packed, pixels_in, sweep_of, to_second
+from microdl._kernels.cuda.layout import empty_packed, packed, partition_of, pixels_in, to_second
 
 Axes = tuple[AxisMap, ...]
 
@@ -49,9 +49,9 @@ def _tables(axes: Axes, transposed: bool, real: np.dtype[Any]) -> _Tables:
 
 def _apply(name: str, input: Array, tables: _Tables, per_entry: Array, *winners: Array) -> Array:
     shape = input.shape[:2] + tables.space
-    result, sweep = empty_packed(shape, input.dtype), sweep_of(pixels_in(shape), shape[1])
+    result, partition = empty_packed(shape, input.dtype), partition_of(pixels_in(shape), shape[1])
     operands = packed(input), result, *winners, tables.starts, tables.sources, per_entry
-    kernel("windows.cu", name, input.dtype)(sweep.blocks, *operands, tables.maps, sweep)
+    kernel("windows.cu", name, input.dtype)(partition.blocks, *operands, tables.maps, partition)
     return to_second(result)
 
 

@@ -6,7 +6,7 @@
 enum Coefficient { MEAN, SCALE, SHIFT, SLOPE, OFFSET, COEFFICIENTS };
 
 // A row is `period` elements: a whole number of pixels, so that few channels still fill the vectors.
-struct Sweep {
+struct Stretch {
     const float *x, *g;
     float* out;
     const float* coefficients;  // (COEFFICIENTS, period)
@@ -16,14 +16,14 @@ struct Sweep {
     float low, high;
 };
 
-using SweepFunction = void (*)(const Sweep*);
+using StretchFunction = void (*)(const Stretch*);
 
 struct ChannelKernels {
-    SweepFunction total;  // sums x
-    SweepFunction moments;  // sums x - MEAN, and its square
-    SweepFunction normalize;
-    SweepFunction gradient_sums;  // sums g, and g * (x - MEAN)
-    SweepFunction gradient;
+    StretchFunction total;  // sums x
+    StretchFunction moments;  // sums x - MEAN, and its square
+    StretchFunction normalize;
+    StretchFunction gradient_sums;  // sums g, and g * (x - MEAN)
+    StretchFunction gradient;
 };
 
 DECLARE_KERNELS(ChannelKernels, channel_kernels)
