@@ -15,6 +15,7 @@ from microdl._kernels.cpu.walk import clone
 cnp.import_array()
 
 cdef Index COLUMNS = 1024  # in a task
+cdef Index CROWD = 64  # a slot that gets more rows than this would drift in float32
 
 
 @cython.final
@@ -24,18 +25,32 @@ cdef class Scatter(Job):
     cdef float* result
     cdef const float* values
     cdef const Index* slots
-    cdef Index slot_count, rows, columns
+    cdef const Index* crowds  # for each slot, its row of float64 sums in scratch, or -1 if it needs none
+    cdef Index slot_count, crowd_count, rows, columns
 
     cdef void task(self, Py_ssize_t index, char* scratch) noexcept nogil:
-        cdef Index row, column, plane = index // ceil_div(self.columns, COLUMNS)
+        cdef Index row, slot, column, plane = index // ceil_div(self.columns, COLUMNS)
         cdef Index first = index % ceil_div(self.columns, COLUMNS) * COLUMNS, count = min(COLUMNS, self.columns - first)
+        cdef float* result = self.result + plane * self.slot_count * self.columns + first
+        cdef double* sums = <double*>scratch
         cdef const float* values
-        cdef float* target
+        for column in range(self.crowd_count * count):
+            sums[column] = 0
         for row in range(self.rows):
-            values = self.values + (plane * self.rows + row) * self.columns + first
-            target = self.result + (plane * self.slot_count + self.slots[row]) * self.columns + first
-            for column in range(count):
-                target[column] += values[column]
+            values, slot = self.values + (plane * self.rows + row) * self.columns + first, self.slots[row]
+            if self.crowd_count and self.crowds[slot] >= 0:
+                add(sums + self.crowds[slot] * count, values, count)
+            else:
+                add(result + slot * self.columns, values, count)
+        for slot in range(self.slot_count if self.crowd_count else 0):
+            for column in range(count if self.crowds[slot] >= 0 else 0):
+                result[slot * self.columns + column] += sums[self.crowds[slot] * count + column]
+
+
+cdef inline void add(cython.floating* sums, const float* values, Index count) noexcept nogil:
+    cdef Index column
+    for column in range(count):
+        sums[column] += values[column]
 
 
 def take_add(x, values, int axis, bint wraps, *indices):
@@ -51,7 +66,15 @@ def take_add(x, values, int axis, bint wraps, *indices):
     cdef Scatter job = Scatter.__new__(Scatter)
     job.result, job.values, job.slots = floats(result), floats(source), <Index*>slots.data
     job.slot_count, job.rows, job.columns = math.prod(sizes), len(slots), math.prod(rest)
-    job.launch(math.prod(x.shape[:axis]) * ceil_div(job.columns, COLUMNS), threads_for(2 * values.size))
+    cdef cnp.ndarray crowds
+    if job.rows > CROWD:
+        crowded = np.flatnonzero(np.bincount(slots) > CROWD)
+        if len(crowded):
+            crowds = np.full(job.slot_count, -1, np.intp)
+            crowds[crowded] = np.arange(len(crowded))
+            job.crowds, job.crowd_count = <Index*>crowds.data, len(crowded)
+    cdef Index tasks = math.prod(x.shape[:axis]) * ceil_div(job.columns, COLUMNS)
+    job.launch(tasks, threads_for(2 * values.size), job.crowd_count * min(job.columns, COLUMNS) * sizeof(double))
     return result
 
 

@@ -16,6 +16,8 @@ cnp.import_array()
 
 
 cdef extern from "simd/windows.h" nogil:
+    enum: LONGEST_SUM
+
     struct AxisTable:
         const Index* starts
         const Index* sources
@@ -32,7 +34,7 @@ cdef extern from "simd/windows.h" nogil:
         const float* source
         float* result
         char* taps
-        bint wide
+        bint wide, is_long
         const SourceRow* rows
         Index row_count, first, stop, channels
         AxisTable across
@@ -84,6 +86,7 @@ cdef class Windows(Job):
         cdef Index channels = self.source.shape[1]
         self.function, self.pixels = function, cnp.PyArray_SIZE(self.result) // channels
         self.line.source, self.line.channels, self.line.across = <float*>self.source.data, channels, self.axes[2]
+        self.line.is_long = <double>self.longest[0] * self.longest[1] * self.longest[2] > <Index>LONGEST_SUM
         if taps is not None:
             self.line.taps, self.line.wide = taps.data, cnp.PyArray_ITEMSIZE(taps) > 1
             self.tap_step = cnp.PyArray_ITEMSIZE(taps) * taps_follow_result

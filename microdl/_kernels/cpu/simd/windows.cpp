@@ -18,6 +18,24 @@ struct WeightedSum {
     INLINE void finish(const Line& line, Lanes lanes, Index at) const { lanes.put(line.result + at, sum); }
 };
 
+// Short stretches of a sum in float32, and their total in float64.
+template <class Sum>
+struct Long : Sum {
+    using Doubles = Vector<double, 2 * VECTOR_BYTES>;
+    Doubles total{};
+    unsigned terms = 0;
+
+    template <class Lanes>
+    INLINE void take(const Line& line, Lanes lanes, Index at, float weight, int tap) {
+        Sum::take(line, lanes, at, weight, tap);
+        if (++terms % LONGEST_SUM == 0) total += __builtin_convertvector(this->sum, Doubles), this->sum = Floats{};
+    }
+    template <class Lanes>
+    INLINE void finish(const Line& line, Lanes lanes, Index at) const {
+        lanes.put(line.result + at, __builtin_convertvector(total, Floats) + this->sum);
+    }
+};
+
 template <class Tap>
 struct Maximum {
     Floats best = broadcast(-INF);
@@ -73,11 +91,17 @@ void fold_line(const Line* shared) {
     }
 }
 
-template <template <class> class Fold>
-void with_taps(const Line* line) { (line->wide ? fold_line<Fold<int>> : fold_line<Fold<unsigned char>>)(line); }
+template <class Sum>
+void sum_line(const Line* line) { (line->is_long ? fold_line<Long<Sum>> : fold_line<Sum>)(line); }
+
+template <LineFunction Narrow, LineFunction Wide>
+void with_taps(const Line* line) { (line->wide ? Wide : Narrow)(line); }
 
 }  // namespace
 
-const WindowKernels window_kernels = {fold_line<WeightedSum>, with_taps<Maximum>, with_taps<Spread>};
+const WindowKernels window_kernels = {
+    sum_line<WeightedSum>, with_taps<fold_line<Maximum<unsigned char>>, fold_line<Maximum<int>>>,
+    with_taps<fold_line<Spread<unsigned char>>, fold_line<Long<Spread<int>>>>,
+};
 
 }  // namespace ISA

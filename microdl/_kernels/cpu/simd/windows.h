@@ -2,6 +2,8 @@
 #pragma once
 #include "dispatch.h"
 
+constexpr int LONGEST_SUM = 64;  // terms that are added up in float32
+
 // A table of _kernels/axis_maps.py.
 struct AxisTable {
     const Index *starts, *sources, *taps;
@@ -22,6 +24,7 @@ struct Line {
     float* result;
     void* taps;  // bytes, or ints if `wide`; beside the result for `maximum`, and beside the source for `spread`
     bool wide;
+    bool is_long;  // whether a window may have too many terms to add up in float32
     const SourceRow* rows;
     Index row_count, first, stop, channels;
     AxisTable across;
