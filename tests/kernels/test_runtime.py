@@ -57,6 +57,12 @@ def test_an_impossible_thread_count_is_refused(count, error):
         microdl.set_num_threads(count)
 
 
+@pytest.mark.parametrize("binding", [{"OMP_PROC_BIND": "true"}, {"OMP_PLACES": "threads"}])
+def test_binding_threads_keeps_them_all(binding):
+    code = "import microdl; print(microdl.get_num_threads())"
+    assert int(python(code, **binding).stdout) == int(python(code).stdout)
+
+
 def test_tiny_jobs_get_one_thread():
     microdl.set_num_threads(4)
     assert (runtime.threads_for(1e3), runtime.threads_for(1e7)) == (1, microdl.get_num_threads())

@@ -15,6 +15,7 @@ cdef extern from "simd/machine.h" nogil:
     const bint HAS_OPENMP
     const uint64_t FLUSH_DENORMALS
     int count_instruction_sets()
+    int count_bound_processors()
     uint64_t get_float_mode()
     void set_float_mode(uint64_t mode)
 
@@ -99,5 +100,5 @@ def _after_fork():
 
 
 set_isa(os.environ.get("MICRODL_ISA", "").strip().lower() or INSTRUCTION_SETS[len(INSTRUCTION_SETS) - 1])
-set_num_threads(min(default_threads(), MAX_THREADS))
+set_num_threads(min(default_threads(count_bound_processors()), MAX_THREADS))
 os.register_at_fork(after_in_child=_after_fork)

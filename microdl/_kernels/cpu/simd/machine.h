@@ -35,7 +35,15 @@ static inline void set_float_mode(uint64_t) {}
 #endif
 
 #if defined(_OPENMP)
+#include <omp.h>
 constexpr bool HAS_OPENMP = true;
+// The CPUs that OpenMP binds its threads to, or 0 if it leaves them free. Places may overlap.
+static inline int count_bound_processors() {
+    int count = 0;
+    for (int place = 0; place < omp_get_num_places(); place++) count += omp_get_place_num_procs(place);
+    return count < omp_get_num_procs() ? count : omp_get_num_procs();
+}
 #else
 constexpr bool HAS_OPENMP = false;
+static inline int count_bound_processors() { return 0; }
 #endif
