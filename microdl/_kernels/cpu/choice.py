@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from microdl._kernels.cpu.correlation import Axis, Correlation
 from microdl._kernels.cpu.depthwise import LONGEST_ROW, LONGEST_STRIDE
-from microdl._kernels.cpu.tiling import ERROR_GAIN, Tiling, tilings
+from microdl._kernels.cpu.tiling import ERROR_GAIN, Tiling, rounding, tilings
 
 MOVE = 3.0  # to load a vector and store it elsewhere
 PACK = 4.0  # to transpose one vector of a filter
@@ -111,8 +111,7 @@ def _winograd_cost(phase: Correlation, option: tuple[Tiling, ...], lanes: int, f
     depth, height, width = option
     parts = len(depth.parts) * len(height.parts) * len(width.parts)
     points = depth.points * height.points * width.points
-    terms = 400 if for_weight else parts * phase.inputs  # rounding errors grow with the root of a sum's length
-    error = 2.5e-8 * math.sqrt(10 + terms / 2) * math.prod(ERROR_GAIN[tiling.points] for tiling in option)
+    error = rounding(option, phase.inputs, for_weight) * math.prod(ERROR_GAIN[tiling.points] for tiling in option)
     vectors = phase.groups * math.ceil(phase.outputs / lanes)
     filter_bytes = points * parts * phase.inputs * vectors * lanes * 4
     if error > MAX_ERROR or filter_bytes > MAX_FILTER_BYTES:

@@ -1,5 +1,6 @@
 """The three passes of convolution, on float32 and float64 arrays in PyTorch's logical order with any strides."""
 
+import math
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -7,17 +8,19 @@ import numpy as np
 
 from microdl._kernels.cpu import runtime, schedule, walk
 from microdl._kernels.cpu.choice import Choice, depthwise_choices, direct_choices, winograd_choices
-from microdl._kernels.cpu.correlation import correlate
+from microdl._kernels.cpu.correlation import Correlation, correlate
 from microdl._kernels.cpu.depthwise import Depthwise
 from microdl._kernels.cpu.direct import Direct
 from microdl._kernels.cpu.plan import Plan
 from microdl._kernels.cpu.pool import empty
 from microdl._kernels.cpu.product import vector_shape
+from microdl._kernels.cpu.review import PixelReview, TapReview
 from microdl._kernels.cpu.winograd import Winograd
 from microdl._kernels.geometry import ConvGeometry
 
 PASSES = ("forward", "input_grad", "weight_grad")
 _TYPES = (np.dtype(np.float32), np.dtype(np.float64))
+_MENDED_PIXELS = 512  # at a time
 
 force_direct = False  # set through microdl.backends.cpu
 
@@ -47,12 +50,12 @@ def conv_weight_grad(x: np.ndarray, grad: np.ndarray, geometry: ConvGeometry) ->
         return NotImplemented
     x, grad = _dense(x, geometry.input_shape, x.dtype, True), _dense(grad, geometry.output_shape, x.dtype, True)
     weight = empty(geometry.weight_shape, x.dtype)
-    for direct in (force_direct, True):  # a non-finite value spoils whole Winograd tiles, so then start again
+    for direct in (force_direct, True):  # if Winograd's result cannot be trusted, start again
         recipe = _find_recipe(geometry, x.itemsize, "weight_grad", direct)
         source, target = (grad, x) if recipe.is_backward else (x, grad)
         if not recipe.plans:
             weight.fill(0)
-        if all(schedule.differentiate(plan, source, target, weight, i > 0) for i, plan in enumerate(recipe.plans)):
+        if all(_sum_taps(plan, source, target, weight, i > 0) for i, plan in enumerate(recipe.plans)):
             break
     return weight
 
@@ -83,9 +86,47 @@ def _correlate(
         recipe = _find_recipe(geometry, dtype.itemsize, pass_name, direct)
         if not recipe.covers_target:
             walk.assign(np.moveaxis(target, 1, -1), np.zeros((), dtype) if bias is None else bias)
-        if all(schedule.correlate(plan, source, weight, bias, target) for plan in recipe.plans):
+        if all(_write_pixels(plan, source, weight, bias, target) for plan in recipe.plans):
             break
     return target
+
+
+def _sum_taps(plan: Plan, source: np.ndarray, target: np.ndarray, weight: np.ndarray, add: bool) -> bool:
+    """Runs a plan for the weight's gradient, and tells whether the result can be trusted."""
+    if not isinstance(plan, Winograd):
+        return schedule.differentiate(plan, source, target, weight, add)
+    review = TapReview(plan.stencil, source, target)
+    return schedule.differentiate(plan, source, target, weight, add, review) and review.approves()
+
+
+def _write_pixels(
+    plan: Plan, source: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, target: np.ndarray
+) -> bool:
+    """The same for the target. Pixels that Winograd's rounding spoils are done again directly."""
+    if not isinstance(plan, Winograd):
+        return schedule.correlate(plan, source, weight, bias, target)
+    review = PixelReview(plan.stencil, source, weight, bias, target)
+    if not schedule.correlate(plan, source, weight, bias, target, review):
+        return False
+    spoilt = review.spoilt_pixels()
+    for start in range(0, len(spoilt), _MENDED_PIXELS):
+        pixels = spoilt[start : start + _MENDED_PIXELS]
+        count = 1 << (len(pixels) - 1).bit_length()  # so that a few plans serve
+        mender, size = _mender(plan.stencil.correlation, count, runtime.get_num_threads(), runtime.get_isa())
+        windows, mended = empty((count, size), target.dtype), empty((count, target.shape[1]), target.dtype)
+        review.gather(pixels, windows)
+        schedule.correlate(mender, windows, weight, bias, mended)
+        target.transpose(0, *range(2, target.ndim), 1).reshape(-1, target.shape[1])[pixels] = mended[: len(pixels)]
+    return True
+
+
+@lru_cache(maxsize=1024)
+def _mender(phase: Correlation, count: int, *machine: object) -> tuple[Plan, int]:
+    """A direct plan for `count` windows, and the elements in each."""
+    windows = phase.windows(count)
+    choice = min(direct_choices(windows, vector_shape(4)[0], False), key=lambda choice: choice.cost)
+    size = phase.groups * phase.inputs * math.prod(axis.source_size for axis in windows.axes)
+    return build(choice, 4, "forward").plans[0], size
 
 
 def _dense(array: np.ndarray, shape: tuple[int, ...], dtype: np.dtype[Any], channels_last: bool = False) -> np.ndarray:
@@ -116,7 +157,7 @@ def choices(geometry: ConvGeometry, item: int, pass_name: str, direct: bool = Fa
     found: list[Choice] = []
     for backward in (False, True) if for_weight else (pass_name == "input_grad",):
         correlation = correlate(geometry, backward)
-        if correlation.batch and all(axis.phases for axis in correlation.axes):
+        if geometry.input_shape[0] and all(axis.phases for axis in correlation.axes):
             found += direct_choices(correlation, lanes, for_weight)
             if item == 4:
                 found += depthwise_choices(correlation, lanes)

@@ -88,6 +88,15 @@ class Correlation(NamedTuple):
         """Whether every target position belongs to a phase."""
         return all(sum(phase.positions for phase in axis.phases) == axis.target_size for axis in self.axes)
 
+    def windows(self, count: int) -> "Correlation":
+        """One phase's filters, applied to `count` images that each hold just what one target pixel reads."""
+        axes = [
+            Axis(taps, 1, axis.kernel, tap_step=axis.tap_step, phases=(Phase(0, 1, tap, taps, 0),))
+            for axis in self.axes
+            for _, _, tap, taps, _ in axis.phases
+        ]
+        return self._replace(batch=count, axes=tuple(axes))
+
     def fold(self, lanes: int) -> int:
         """How many adjacent pixels can share a pair of vectors. Only a depthwise filter on a few channels lets them."""
         width = self.axes[2]

@@ -16,6 +16,7 @@ cdef struct Work:  # what a step of an algorithm works on
     char* loaded  # the block's source, as `load` leaves it
     char* filters  # the panel's filters, as `pack` leaves them, or their gradient
     char* scratch  # the thread's own
+    void* review  # Winograd's: a Review of review.pyx
 
 
 cdef struct Loop:  # one level of a loop nest over two matrices, with its steps in bytes

@@ -20,18 +20,18 @@ cdef Index SUM_STRETCH = 1 << 15  # bytes
 cdef Index SUMS_BYTES = 1 << 26  # the most memory spent on giving threads weight gradients of their own
 
 
-def correlate(Plan plan not None, cnp.ndarray source, cnp.ndarray weight, cnp.ndarray bias, cnp.ndarray target):
+def correlate(Plan plan not None, source, weight, cnp.ndarray bias, target, review=None):
     """Writes the target. Returns False if a non-finite value may have spread too far."""
-    cdef Pass job = (ByPanels if plan.blocks == 1 else ByBlocks)(plan, source, target, weight)
+    cdef Pass job = (ByPanels if plan.blocks == 1 else ByBlocks)(plan, source, target, weight, review)
     if bias is not None:
         job.operands.bias = bias.data
     job.run()
     return not job.spoilt
 
 
-def differentiate(Plan plan not None, cnp.ndarray source, cnp.ndarray target, cnp.ndarray weight, bint add):
+def differentiate(Plan plan not None, source, target, weight, bint add, review=None):
     """Writes the weight's gradient, or adds to it. Returns False if a non-finite value may have spread too far."""
-    cdef Pass job = (ByPanels if plan.blocks == 1 else ByShares)(plan, source, target, weight)
+    cdef Pass job = (ByPanels if plan.blocks == 1 else ByShares)(plan, source, target, weight, review)
     job.add = add
     job.run()
     return not job.spoilt
@@ -49,8 +49,8 @@ cdef class Pass(Job):
     cdef Index tasks
     cdef bint add, spoilt
 
-    def __cinit__(self, Plan plan, cnp.ndarray source, cnp.ndarray target, cnp.ndarray weight):
-        self.plan, self.operands.inputs = plan, plan.inputs
+    def __cinit__(self, Plan plan, cnp.ndarray source, cnp.ndarray target, cnp.ndarray weight, review):
+        self.plan, self.operands.inputs, self.operands.review = plan, plan.inputs, <void*>review
         self.operands.source, self.operands.target, self.operands.weight = source.data, target.data, weight.data
 
     cdef int run(self) except -1:
@@ -128,12 +128,12 @@ cdef class ByPanels(Pass):
                     self.check(self.plan.multiply(work))
 
 
-cdef class Sweep(Pass):
+cdef class OverBlocks(Pass):
     """A pass whose main task is one of `shares` runs of blocks, and one of `splits` runs of panels."""
 
     cdef Index first_block, block_count, shares, splits
 
-    cdef void sweep(self, Work* work, Index index) noexcept nogil:
+    cdef void run_blocks(self, Work* work, Index index) noexcept nogil:
         cdef Index block, panel, panels = self.plan.panels, share = index // self.splits, split = index % self.splits
         cdef Index start = self.first_block + self.cut(self.block_count, share, self.shares)
         for block in range(start, self.first_block + self.cut(self.block_count, share + 1, self.shares)):
@@ -148,7 +148,7 @@ cdef class Sweep(Pass):
 
 
 @cython.final
-cdef class ByBlocks(Sweep):
+cdef class ByBlocks(OverBlocks):
     """The target, over several blocks."""
 
     cdef int run(self) except -1:
@@ -161,7 +161,7 @@ cdef class ByBlocks(Sweep):
             self.splits += 1
         self.splits = min(self.splits, plan.panels)
         self.block_count, self.shares = plan.blocks, min(plan.blocks, TASKS_EACH * plan.threads)
-        return self.run_stage(<Stage>Sweep.sweep, self.shares * self.splits)
+        return self.run_stage(<Stage>OverBlocks.run_blocks, self.shares * self.splits)
 
     cdef void pack(self, Work* work, Index panel) noexcept nogil:
         self.select_panel(work, panel, 0)
@@ -169,7 +169,7 @@ cdef class ByBlocks(Sweep):
 
 
 @cython.final
-cdef class ByShares(Sweep):
+cdef class ByShares(OverBlocks):
     """The weight's gradient, over several blocks. Each share has its own sums, so timing never changes the result."""
 
     cdef Index share_bytes
@@ -186,7 +186,7 @@ cdef class ByShares(Sweep):
         while self.first_block < plan.blocks:
             self.block_count = min(plan.blocks - self.first_block, self.shares * ROUND)
             self.shares = min(self.shares, self.block_count)
-            self.run_stage(<Stage>Sweep.sweep, self.shares * self.splits)
+            self.run_stage(<Stage>OverBlocks.run_blocks, self.shares * self.splits)
             if self.shares > 1:
                 self.run_stage(<Stage>ByShares.add_shares, ceil_div(self.share_bytes, SUM_STRETCH))
             self.run_stage(<Stage>ByShares.unpack, plan.panels)

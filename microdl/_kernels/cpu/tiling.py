@@ -1,7 +1,7 @@
 """How one axis of one phase is cut up for Winograd's algorithm."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from microdl._kernels.cpu.correlation import Axis
@@ -49,6 +49,17 @@ class Tiling(NamedTuple):
     def tiles(self) -> int:
         """The tiles along the axis."""
         return self.grids * self.tiles_per_grid
+
+
+def rounding(option: Sequence[Tiling], inputs: int, for_weight: bool) -> float:
+    """The typical relative error of the products at a point, which grows with the root of their sum's length."""
+    terms = 400 if for_weight else inputs * math.prod(len(tiling.parts) for tiling in option)
+    return 2.5e-8 * math.sqrt(10 + terms / 2)
+
+
+def noise(option: Sequence[Tiling], inputs: int, for_weight: bool) -> float:
+    """The typical error of a tile's worst result, as a share of its largest product. It is alike for all sizes."""
+    return rounding(option, inputs, for_weight) * 1.5 ** (sum(tiling.points > 1 for tiling in option) - 1)
 
 
 def tilings(axis: Axis) -> Iterator[Tiling]:

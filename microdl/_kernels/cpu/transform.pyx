@@ -18,14 +18,18 @@ cdef extern from "simd/transform.h" nogil:
         Lines values, points
         Index outer, inner, channels, first, last
         const float* bias
+        float* peaks
+        const Judge* judge
+        Index tile_lines
 
     ctypedef void (*Expand)(const Sweep*) noexcept nogil
-    ctypedef bint (*Contract)(const Sweep*) noexcept nogil
+    ctypedef float (*Contract)(const Sweep*) noexcept nogil
 
     struct Transforms:
         Expand[9] interpolate
         Expand[9][9] evaluate
         Contract[9][9] contract
+        bint (*is_blank)(const float* values, Index count) noexcept nogil
 
     const Transforms* transforms(int isa)
 
@@ -47,7 +51,8 @@ cdef class Transformer:
         column = depth.points * height.points * min(self.channels, round_up(most_channels, self.lanes)) * ITEM
         self.tiles = max(1, (STRIP_BYTES // column - width.taps + 1) // width.outputs)
         columns = self.tiles * width.outputs + width.taps
-        self.scratch_bytes = 2 * depth.points * height.points * columns * self.channels * ITEM
+        self.peaks_at = 2 * depth.points * height.points * columns * self.channels * ITEM
+        self.scratch_bytes = self.peaks_at + self.tiles * self.channels * ITEM
 
     cdef void expand(self, const Strip* strip, char* scratch) noexcept nogil:
         """From values to points: inputs if a tile has as many of one as of the other, else taps or gradients."""
@@ -66,18 +71,29 @@ cdef class Transformer:
                     table.evaluate[window.points][window.size](&sweeps[axis])
             channel += self.channels
 
-    cdef bint contract(self, const Strip* strip, char* scratch) noexcept nogil:
-        """From points to values. Returns whether those are all finite."""
+    cdef float contract(self, const Strip* strip, const Judge* judge, char* scratch) noexcept nogil:
+        """From points to values, of which the judge hears the doubtful.
+
+        Returns the largest product of any tile and channel that has a faint value, or infinity if any is not finite.
+        """
         cdef const Transforms* table = <const Transforms*>self.table
         cdef Sweep[3] sweeps
-        cdef Index axis, channel = 0
-        cdef bint finite = True, last_finite = True
+        cdef Index axis, last, channel = 0
+        cdef float* peaks = <float*>(scratch + self.peaks_at)
+        cdef float found = 0, suspect = 0
         while channel < strip.channels:
-            for axis in reversed(range(describe(self, strip, channel, sweeps, scratch), 3)):
-                last_finite = table.contract[strip.windows[axis].points][strip.windows[axis].size](&sweeps[axis])
-            finite &= last_finite  # earlier sweeps also see lanes and positions that do not exist
-            channel += self.channels
-        return finite
+            last = describe(self, strip, channel, sweeps, scratch)
+            memset(peaks, 0, strip.tiles * sweeps[2].channels * ITEM)
+            sweeps[2].peaks = sweeps[last].peaks = peaks
+            sweeps[last].judge, sweeps[last].tile_lines = judge, strip.windows[2].size
+            for axis in reversed(range(last, 3)):
+                found = table.contract[strip.windows[axis].points][strip.windows[axis].size](&sweeps[axis])
+            suspect, channel = max(suspect, found), channel + self.channels
+        return suspect
+
+
+cdef bint is_blank(const float* values, Index count) noexcept nogil:
+    return transforms(isa()).is_blank(values, count)
 
 
 cdef int describe(Transformer owner, const Strip* strip, Index channel, Sweep* sweeps, char* near) noexcept nogil:
@@ -97,22 +113,22 @@ cdef int describe(Transformer owner, const Strip* strip, Index channel, Sweep* s
     sweeps[2] = Sweep(
         Lines(near, cell, row, strip.advance * cell),
         Lines(strip.points + channel * ITEM, strip.point_step, width.points * strip.point_step, strip.tile_step),
-        depth.points * height.points, strip.tiles, padded, 0, width.size, NULL,
+        depth.points * height.points, strip.tiles, padded, 0, width.size, NULL, NULL, NULL, 0,
     )
     if depth.points == 1:
         sweeps[1] = Sweep(
             Lines(values, height.step, 0, width.step), Lines(inside, row, plane, cell),
-            1, columns, channels, height.first, height.last if depth.first < depth.last else 0, bias,
+            1, columns, channels, height.first, height.last if depth.first < depth.last else 0, bias, NULL, NULL, 0,
         )
         return 1
     sweeps[1] = Sweep(
         Lines(far, row, plane, cell), Lines(inside, row, plane, cell),
-        depth.points, columns, padded, height.first, height.last, NULL,
+        depth.points, columns, padded, height.first, height.last, NULL, NULL, NULL, 0,
     )
     sweeps[0] = Sweep(
         Lines(values + height.first * height.step, depth.step, height.step, width.step),
         Lines(far + height.first * row, plane, row, cell),
-        height.last - height.first, columns, channels, depth.first, depth.last, bias,
+        height.last - height.first, columns, channels, depth.first, depth.last, bias, NULL, NULL, 0,
     )
     return 0
 

@@ -5,18 +5,22 @@ point is transformed back while it is still in cache. The weight gradient runs t
 """
 
 cimport cython
+from libc.math cimport INFINITY
 from libc.string cimport memset
 
 from microdl._kernels.cpu.plan cimport (
-    PACK, UNPACK, UNPACK_AND_ADD, Loop, Packing, Plan, Work, set_loops, spread, stretch
+    PACK, UNPACK, UNPACK_AND_ADD, Loop, Packing, Panel, Plan, Work, set_loops, spread, stretch
 )
 from microdl._kernels.cpu.product cimport Ahead, Index, Offsets, Product
+from microdl._kernels.cpu.review cimport Review, Stencil, TapReview
 from microdl._kernels.cpu.runtime cimport ceil_div, round_up
-from microdl._kernels.cpu.transform cimport Strip, Transformer, Window
+from microdl._kernels.cpu.transform cimport Doubt, Judge, Strip, Transformer, Window
 
 import itertools
 
 import numpy as np
+
+from microdl._kernels.cpu.tiling import noise
 
 cdef Index ITEM = 4  # bytes in a float32
 cdef Index BLOCK_BYTES = 256 << 10  # a block's points stay in the second-level cache
@@ -43,6 +47,21 @@ cdef struct Cursor:  # walks over a block, strip by strip
     Index[3] position
 
 
+cdef struct Unpacking:  # a few channels of a panel of the weight's gradient, on their way out
+    const Work* work
+    Packing packed
+    Index first_input
+
+
+cdef void hear_of_tap(void* hearer, const Doubt* doubt) noexcept nogil:
+    cdef const Unpacking* unpacking = <Unpacking*>hearer
+    cdef Packing packed = unpacking.packed
+    cdef Panel panel = unpacking.work.panel
+    cdef Index offset = <char*>doubt.results - packed.data, tap = offset // packed.tap
+    cdef Index input = unpacking.first_input + offset % packed.tap // packed.channel
+    (<TapReview>unpacking.work.review).hear(doubt, tap, input, panel.first + offset % packed.channel // ITEM)
+
+
 cdef inline void clip(Window* window, Index start, Index spacing, Index count, Index limit) noexcept nogil:
     """Finds which of the `count` positions `start + i * spacing` lie in [0, limit)."""
     window.first, window.last = 0, count
@@ -57,11 +76,13 @@ cdef class Winograd(Plan):
     # Loaded:      the source's points   (slice, point, tile, part, channel)
     # In scratch:  the target's points   (point, tile, column)
     # In filters:  the filters' points   (point, part, channel, column)
+    cdef readonly Stencil stencil
     cdef Transformer transformer
     cdef Axis[3] axes
     cdef Index points, parts, tiles, block_tiles
     cdef Index part_step, tile_step, source_plane, target_plane, filter_plane, row_bytes
     cdef Index taps_at, rows_at, runs_at, strip_at  # in scratch
+    cdef bint has_gaps  # whether the products leave some of the filters' points out
     cdef const Part* part_table  # (parts, 3): a part of the filter is one of each axis
 
     def __init__(self, correlation, tilings, int threads, bint for_weight):
@@ -69,6 +90,8 @@ cdef class Winograd(Plan):
         parts = list(itertools.product(*[tiling.parts for tiling in tilings]))
         self.part_table = <Part*>self.keep(parts, np.intp)
         self.transformer = Transformer(tilings, max(self.groups * self.inputs, self.width))
+        self.stencil = Stencil(correlation, noise(tilings, self.inputs, for_weight))
+        self.has_gaps = any([tiling.full_parts < len(tiling.parts) for tiling in tilings])
         self.points, self.parts, self.tiles = 1, len(parts), self.batch
         cdef int i
         for i in range(3):
@@ -231,12 +254,13 @@ cdef class Winograd(Plan):
         cdef Cursor cursor = self.start(work.block)
         cdef Strip strip
         cdef bint finite = True
+        cdef char* scratch = work.scratch + self.strip_at
         self.products(work, work.first_input > 0)
         if work.first_input + work.inputs < self.inputs:
             return True  # the other slices have yet to be added
         while self.advance(&cursor):
             strip = self.target_strip(work, &cursor)
-            finite &= self.transformer.contract(&strip, work.scratch + self.strip_at)
+            finite &= self.transformer.contract(&strip, &(<Review>work.review).judge, scratch) < INFINITY
         return finite
 
     cdef void accumulate(self, const Work* work, bint first) noexcept nogil:
@@ -245,7 +269,7 @@ cdef class Winograd(Plan):
         while work.first_input == 0 and self.advance(&cursor):
             strip = self.target_strip(work, &cursor)
             self.transformer.expand(&strip, work.scratch + self.strip_at)
-        if first and work.panel.count < self.width:  # the spare columns must pass for finite
+        if first and (self.has_gaps or work.panel.count < self.width):  # what is never written is still judged
             memset(work.filters, 0, self.filter_bytes)
         self.products(work, not first)
 
@@ -253,16 +277,22 @@ cdef class Winograd(Plan):
         cdef Packing packed = self.packing(work.scratch)
         cdef Strip strip
         cdef Index part, count, first = 0
-        cdef bint finite = True
+        cdef float suspect = 0
+        cdef Unpacking unpacking
+        cdef Judge judge = (<Review>work.review).judge
+        unpacking.work, unpacking.packed = work, packed
+        judge.hear, judge.hearer = hear_of_tap, &unpacking
         memset(packed.data, 0, self.taps * packed.tap)  # for the taps of other phases
         while first < work.inputs:
             count = min(FILTER_CHANNELS, work.inputs - first)
+            unpacking.first_input = work.first_input + first
             for part in range(self.parts):
                 strip = self.filter_strip(packed, part, first, count, work.filters)
-                finite &= self.transformer.contract(&strip, work.scratch + self.strip_at)
+                suspect = max(suspect, self.transformer.contract(&strip, &judge, work.scratch + self.strip_at))
             self.move_filters(work, work.first_input + first, count, packed, UNPACK_AND_ADD if add else UNPACK)
             first += count
-        return finite
+        (<TapReview>work.review).suspect(work.panel.first, suspect * judge.faint, True)
+        return suspect < INFINITY
 
     cdef void products(self, const Work* work, bint accumulate) noexcept nogil:
         """At each point, target = source x filters or, for the weight's gradient, filters = source' x target."""

@@ -3,12 +3,11 @@
 // are Lagrange's polynomials for them. Both matrices are worked out by the compiler from the table below.
 #include "transform.h"
 
-#include "vector.h"
+#include "floats.h"
 
 namespace ISA {
 namespace {
 
-using Floats = Vector<float>;
 constexpr int L = LANES<float>;
 
 // With n points, these come first, each as +p and -p; then zero, if n is even; then infinity. They are the
@@ -65,16 +64,16 @@ struct Sum {
 
 INLINE float* element(char* line, Index offset) { return (float*)(line + offset); }
 
-// Calls `transform(values, points, channel, lanes, whole)` for each vector of each line.
+// Calls `transform(values, points, inner, channel, lanes, whole)` for each vector of each line.
 template <int K, class Transform>
 INLINE void for_each_vector(const Sweep& s, Transform transform) {
-    const auto lines = [&](bool whole, Index start, Index stop, int lanes) __attribute__((always_inline)) {
+    const auto lines = [&](bool whole, Index start, Index stop, int lanes) LAMBDA {
         for (Index i = 0; i < s.outer; i++) {
             char* values = s.values.data + i * s.values.outer_step;
             char* points = s.points.data + i * s.points.outer_step;
             for (Index j = 0; j < s.inner; j++, values += s.values.inner_step, points += s.points.inner_step)
                 for (Index channel = start; channel < stop; channel += L)
-                    transform(values + channel * 4, points + channel * 4, channel, lanes, whole);
+                    transform(values + channel * 4, points + channel * 4, j, channel, lanes, whole);
         }
     };
     const Index full = s.channels / L * L;
@@ -94,7 +93,7 @@ void expand(const Sweep* sweep) {
     constexpr int PAIRED = paired(N);
     const Sweep s = *sweep;
     const unsigned exists = existing(s);
-    for_each_vector<K>(s, [&](char* values, char* points, Index, int lanes, bool whole) __attribute__((always_inline)) {
+    for_each_vector<K>(s, [&](char* values, char* points, Index, Index, int lanes, bool whole) LAMBDA {
         Floats x[K];
         UNROLL for (int j = 0; j < K; j++) {
             const float* value = element(values, j * s.values.step);
@@ -114,35 +113,108 @@ void expand(const Sweep* sweep) {
     });
 }
 
-template <int N, int K>
-bool contract(const Sweep* sweep) {
+// A bit for each lane in which a < b.
+INLINE unsigned lanes_below(Floats a, Floats b) {
+#if defined(__AVX512F__)
+    return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ);
+#elif defined(__AVX2__) && VECTOR_BYTES == 32
+    return _mm256_movemask_ps(Floats(a < b));
+#else
+    const Ints bits = (a < b) & (1 << lane_numbers());
+    return sum_lanes<int>(bits);
+#endif
+}
+
+// Sizes compare as integers do, and that way a NaN is the largest.
+INLINE Floats larger(Floats a, Floats b) { return Floats(max(Ints(a), Ints(b))); }
+INLINE Floats smaller(Floats a, Floats b) { return Floats(min(Ints(a), Ints(b))); }
+
+template <int Bytes = VECTOR_BYTES>
+INLINE float largest_lane(Vector<float, Bytes> vector) {
+    if constexpr (Bytes == 8) {
+        return max(vector[0], vector[1]);
+    } else {
+        Vector<float, Bytes / 2> halves[2];
+        __builtin_memcpy(halves, &vector, Bytes);
+        return largest_lane<Bytes / 2>(max(halves[0], halves[1]));
+    }
+}
+
+INLINE Doubt weigh(const Judge& judge, Floats size, Floats peak) {
+    const unsigned faint = lanes_below(size, peak * judge.faint), live = lanes_below(Floats{}, peak);
+    const int count = __builtin_popcount(faint);
+    const bool most = (2 * count > __builtin_popcount(live)) & (count > 2);
+    return {nullptr, nullptr, 0, faint, lanes_below(size, peak * judge.lost), most};
+}
+
+// Goes through a line that may have doubtful results, one by one.
+__attribute__((noinline)) void report(const Sweep& s, char* values, const Floats* sizes, int count, int lanes) {
+    const Floats peak = sizes[count], limits = peak * s.judge->faint;
+    for (int j = 0; j < count; j++) {
+        Doubt doubt = weigh(*s.judge, sizes[j], peak);
+        doubt.results = element(values, j * s.values.step), doubt.limits = (const float*)&limits, doubt.lanes = lanes;
+        if (doubt.is_faint || doubt.lost) s.judge->hear(s.judge->hearer, &doubt);
+    }
+}
+
+template <int N, int K, bool IsLast>
+INLINE float contract_lines(const Sweep* sweep) {
     constexpr int PAIRED = paired(N);
     const Sweep s = *sweep;
+    const Judge judge = IsLast ? *s.judge : Judge{};
     const unsigned exists = existing(s);
-    Floats poison{};  // stays zero until something is infinite or NaN
-    for_each_vector<K>(s, [&](char* values, char* points, Index channel, int lanes, bool whole)
-                              __attribute__((always_inline)) {
-        Floats x[N], total{};
+    const Index pitch = (s.channels + L - 1) / L * L, share = IsLast ? (1 << 16) / s.tile_lines + 1 : 0;
+    Floats highest{}, suspect{};
+    for_each_vector<K>(s, [&](char* values, char* points, Index inner, Index channel, int lanes, bool whole) LAMBDA {
+        Floats x[N], sizes[K], least = broadcast(INF);
         UNROLL for (int i = 0; i < N; i++) x[i] = load(element(points, i * s.points.step));
+        if (!IsLast && s.peaks) {
+            float* peaks = s.peaks + inner * pitch + channel;
+            Floats peak = abs(x[0]);
+            UNROLL for (int i = 1; i < N; i++) peak = larger(peak, abs(x[i]));
+            store(peaks, larger(peak, load(peaks)));
+        }
         UNROLL for (int i = 0; i < PAIRED; i += 2) {
             const Floats sum = x[i] + x[i + 1];
             x[i + 1] = x[i] - x[i + 1], x[i] = sum;
         }
         UNROLL for (int j = 0; j < K; j++) {
+            sizes[j] = broadcast(INF);
             if (!whole && !(exists >> j & 1)) continue;
             Sum sum;
             UNROLL for (int i = N - 1; i >= PAIRED; i--) sum.add(TABLE<N, K>.at[i][j], x[i]);
             UNROLL for (int i = 0; i < PAIRED; i += 2) sum.add(TABLE<N, K>.at[i][j], x[i + j % 2]);
-            // The first and last values have all the points between them.
-            if (!whole || j == 0 || j == K - 1) total = whole && j == 0 ? sum.value : total + sum.value;
-            if (s.bias) sum.value += lanes == L ? load(s.bias + channel) : load_first(s.bias + channel, lanes);
+            sizes[j] = abs(sum.value), least = whole && j == 0 ? sizes[0] : smaller(least, sizes[j]);
+            if (IsLast && s.bias)
+                sum.value += lanes == L ? load(s.bias + channel) : load_first(s.bias + channel, lanes);
             float* value = element(values, j * s.values.step);
             lanes == L ? store(value, sum.value) : store_first(value, sum.value, lanes);
         }
-        if (lanes < L) total = load_first((const float*)&total, lanes);
-        poison += total - total;
+        if (!IsLast) return;
+        const float* peaks = s.peaks + (inner * share >> 16) * pitch + channel;  // a division would cost too much
+        const Floats peak = lanes == L ? load(peaks) : load_first(peaks, lanes);
+        highest = larger(highest, peak), suspect = least < peak * judge.faint ? larger(suspect, peak) : suspect;
+        const Doubt doubt = weigh(judge, least, peak);
+        if (__builtin_expect(doubt.is_faint | doubt.lost, 0)) {
+            Floats spilled[K + 1];
+            UNROLL for (int j = 0; j < K; j++) spilled[j] = sizes[j];
+            spilled[K] = peak;
+            report(*sweep, values, spilled, K, lanes);
+        }
     });
-    return sum_lanes<float>(poison) == 0;
+    if (!IsLast) return 0;
+    return lanes_below(highest, broadcast(1e33f)) == (1u << L) - 1 ? largest_lane(suspect) : INF;
+}
+
+template <int N, int K>
+float contract(const Sweep* sweep) {
+    return sweep->judge ? contract_lines<N, K, true>(sweep) : contract_lines<N, K, false>(sweep);
+}
+
+bool is_blank(const float* values, Index count) {
+    Floats peak{};
+    each_vector(count, [&](Index at, auto lanes) LAMBDA { peak = larger(peak, abs(lanes.get(values + at))); });
+    return lanes_below(peak, broadcast(0x1p-126f)) == (1u << L) - 1;
 }
 
 template <int N, int K>
@@ -158,6 +230,7 @@ constexpr void add(Transforms& table) {
 
 constexpr Transforms list_transforms() {
     Transforms table{};
+    table.is_blank = is_blank;
     add<1, 1>(table);  // the identity
     add<2, 2, 3, 4, 5>(table);
     add<3, 2, 3, 4, 5, 6>(table);

@@ -10,12 +10,32 @@ struct Lines {
     Index step, outer_step, inner_step;
 };
 
+// A vector of results that are small beside the largest products of their tiles. See review.pyx.
+struct Doubt {
+    float* results;  // already stored
+    const float* limits;  // below which each is faint
+    int lanes;
+    unsigned faint, lost;  // a bit for each lane
+    bool is_faint;  // whether most are
+};
+
+struct Judge {
+    float faint, lost;  // as shares of that product
+    void (*hear)(void* hearer, const Doubt*);
+    void* hearer;
+};
+
 // Applies a transform to every channel of outer x inner lines. Of a line of plain values only the elements in
 // [first, last) exist: the others read as zero and are not written. Lines of points are whole, in whole vectors.
 struct Sweep {
     Lines values, points;
     Index outer, inner, channels, first, last;
     const float* bias;  // for each channel, added by `contract`; may be null
+    // The first sweep of a contraction raises the `peaks` (tile, channel) to the size of the points. The last one has
+    // a `judge`, which compares its results with them, and `tile_lines` inner lines for each tile. Others have neither.
+    float* peaks;
+    const Judge* judge;
+    Index tile_lines;
 };
 
 // F(m, r) makes m outputs of a filter with r taps from n = m + r - 1 products, one at each of n points.
@@ -25,8 +45,11 @@ struct Transforms {
     void (*interpolate[MAX_POINTS + 1])(const Sweep*);
     // [n][k]: from k taps, or k upstream gradients, to points.
     void (*evaluate[MAX_POINTS + 1][MAX_POINTS + 1])(const Sweep*);
-    // [n][k]: its transpose, from points to k outputs or k taps' gradients. Returns whether they are all finite.
-    bool (*contract[MAX_POINTS + 1][MAX_POINTS + 1])(const Sweep*);
+    // [n][k]: its transpose, from points to k outputs or k taps' gradients. With a judge, it returns the
+    // largest peak that has a faint result, or infinity if any peak is NaN or may overflow.
+    float (*contract[MAX_POINTS + 1][MAX_POINTS + 1])(const Sweep*);
+
+    bool (*is_blank)(const float* values, Index count);  // whether all are zero
 };
 
 DECLARE_KERNELS(Transforms, transforms)

@@ -1,0 +1,19 @@
+import numpy as np
+
+from microdl._kernels.cpu.correlation import Correlation
+
+class Stencil:
+    correlation: Correlation
+
+class Review: ...
+
+class PixelReview(Review):
+    def __init__(
+        self, stencil: Stencil, source: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, target: np.ndarray
+    ) -> None: ...
+    def spoilt_pixels(self) -> np.ndarray: ...
+    def gather(self, pixels: np.ndarray, windows: np.ndarray) -> None: ...
+
+class TapReview(Review):
+    def __init__(self, stencil: Stencil, source: np.ndarray, target: np.ndarray) -> None: ...
+    def approves(self) -> bool: ...
