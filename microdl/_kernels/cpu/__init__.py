@@ -10,9 +10,10 @@ from microdl._kernels.cpu.machine import load_runtime
 load_runtime()
 
 from microdl._kernels.cpu import channels, composed, norm, pointwise, rows, scatter, walk, windows
-from microdl._kernels.cpu.convolution import conv, conv_algorithm, conv_input_grad, conv_weight_grad
+from microdl._kernels.cpu.convolution import conv_algorithm
+from microdl._kernels.cpu.matrices import linear, matmul
+from microdl._kernels.cpu.one_tap import conv, conv_input_grad, conv_weight_grad
 from microdl._kernels.cpu.pool import empty
-from microdl._kernels.cpu.product import linear, matmul
 
 __all__ = ["KERNELS", "conv_algorithm", "empty"]
 
@@ -23,11 +24,11 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "linear": linear,
     "matmul": matmul,
     **channels.KERNELS,
-    **composed.KERNELS,
     **norm.KERNELS,
     **pointwise.KERNELS,
     **rows.KERNELS,
     **scatter.KERNELS,
     **walk.KERNELS,
     **windows.KERNELS,
+    **composed.KERNELS,  # last, as its pow picks among pointwise's
 }

@@ -12,12 +12,13 @@ _POWERS = {2: "square", 3: "cube", -1: "reciprocal", 0.5: "sqrt", -0.5: "rsqrt"}
 
 
 def pow(x: Any, exponent: Any, *, out: np.ndarray | None = None) -> Any:
-    """The common powers, and the ones in their derivatives."""
-    if isinstance(exponent, np.ndarray):
-        return NotImplemented
-    if exponent == 1:
-        return pointwise.KERNELS["mul"](x, 1, out=out)
-    return pointwise.KERNELS[_POWERS[exponent]](x, out=out) if exponent in _POWERS else NotImplemented
+    """The common powers, and the ones in their derivatives, have quicker formulas than the rest."""
+    if isinstance(x, np.ndarray) and not isinstance(exponent, np.ndarray):
+        if exponent == 1:
+            return pointwise.KERNELS["mul"](x, 1, out=out)
+        if exponent in _POWERS:
+            return pointwise.KERNELS[_POWERS[exponent]](x, out=out)
+    return pointwise.KERNELS["pow"](x, exponent, out=out)
 
 
 def norm(x: np.ndarray, axes: tuple[int, ...], keepdim: bool, order: float) -> Any:

@@ -115,6 +115,7 @@ def formulas():
         number += 1
     for name in ("hardtanh", "leaky_relu"):  # the sign of the result tells as much as the input's
         kernels[f"{name}_inplace"], kernels[f"{name}_inplace_backward"] = kernels[name], kernels[f"{name}_backward"]
+    kernels["elu_inplace"] = kernels["elu"]
     kernels["clamp_min"], kernels["clamp_max"] = kernels["maximum"], kernels["minimum"]
     return kernels
 

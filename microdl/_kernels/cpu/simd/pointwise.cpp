@@ -74,6 +74,69 @@ INLINE Floats cubic_gate(Floats x) { return sigmoid(TWICE_SLOPE * (x + CUBIC * x
 // The slope of x * sigmoid(u), given the sigmoid and the slope of u.
 INLINE Floats gated_slope(Floats x, Floats gate, Floats inner) { return gate * (1 + x * (1 - gate) * inner); }
 
+// The next two work in float64 where float32 would lose digits, half a vector at a time.
+using Doubles = Vector<double>;
+using Longs = Vector<long long>;
+using Half = Vector<float, VECTOR_BYTES / 2>;
+constexpr double ROUND = 0x1.8p52;  // adding it leaves the nearest integer in the lowest bits
+
+template <class Formula>
+INLINE Floats in_doubles(Floats x, Floats y, Formula formula) {
+    Half xs[2], ys[2];
+    __builtin_memcpy(xs, &x, sizeof x), __builtin_memcpy(ys, &y, sizeof y);
+    UNROLL for (int i = 0; i < 2; i++) {
+        const Doubles wide = formula(__builtin_convertvector(xs[i], Doubles), __builtin_convertvector(ys[i], Doubles));
+        xs[i] = __builtin_convertvector(wide, Half);
+    }
+    return load((const float*)xs);
+}
+
+// `result`, but with the C library's answer in the lanes that are not `usual`.
+template <class Function>
+INLINE Floats mend(Floats result, Ints usual, Floats x, Floats y, Function function) {
+    if (__builtin_expect(sum_lanes<int>(usual) != -WIDTH, 0))
+        for (int lane = 0; lane < WIDTH; lane++)
+            if (!usual[lane]) result[lane] = function(x[lane], y[lane]);
+    return result;
+}
+
+// sin(x + shift * pi), for a shift of 0 or 1/2.
+INLINE Floats sine(Floats x, double shift) {
+    constexpr double PI = 0x1.921fb544p1, PI_REST = 0x1.0b4611a626331p-33;  // small multiples of the first are exact
+    const Floats r = in_doubles(x, x, [=](Doubles x, Doubles) LAMBDA {
+        const Doubles shifted = (x * (1 / PI) + shift) + ROUND, turns = shifted - ROUND - shift;
+        return Doubles(Longs(x - turns * PI - turns * PI_REST) ^ Longs(Vector<unsigned long long>(shifted) << 63));
+    });
+    const Floats series = r * polynomial(r * r, 1 / 6227020800.f, -1 / 39916800.f, 1 / 362880.f, -1 / 5040.f, 1 / 120.f,
+                                         -1 / 6.f, 1.f);
+    return mend(clamp(series, -1, 1), (abs(x) < 1e6f) & ((x != 0) | (Ints(x) == 0)), x, x,
+                [=](float x, float) { return shift ? __builtin_cosf(x) : __builtin_sinf(x); });
+}
+
+INLINE Floats power(Floats x, Floats y) {
+    const Floats size = in_doubles(abs(x), y, [](Doubles x, Doubles y) LAMBDA {
+        constexpr long long ROOT_HALF = 0x3fe6a09e667f3bcd, FRACTION = (1LL << 52) - 1;
+        using Bits = Vector<unsigned long long>;
+        const Bits bits = Bits(x) + ((1023LL << 52) - ROOT_HALF);
+        const Doubles fraction = Doubles((bits & FRACTION) + ROOT_HALF), s = (fraction - 1) / (fraction + 1);
+        Doubles series = broadcast(1. / 13);  // log(fraction) is 2 atanh(s)
+        UNROLL for (int odd = 11; odd > 0; odd -= 2) series = series * (s * s) + 1. / odd;
+        const Doubles twos = Doubles((bits >> 52) + Bits(broadcast(ROUND))) - (ROUND + 1023);
+        Doubles exponent = y * (twos + s * series * 2.8853900817779268);  // of two
+        exponent = min(max(exponent, broadcast(-200.)), broadcast(200.));
+        const Doubles shifted = exponent + (ROUND + 1023), r = (exponent - (shifted - (ROUND + 1023))) * 0.6931471805599453;
+        Doubles exponential = broadcast(1. / 362880);
+        double factorial = 362880;
+        UNROLL for (int order = 9; order > 0; order--) exponential = exponential * r + 1 / (factorial /= order);
+        return exponential * Doubles(Bits(shifted) << 52);
+    });
+    const Ints is_small = abs(y) < 0x1p24f, whole = __builtin_convertvector(is_small ? y : ZERO, Ints);
+    const Ints is_whole = __builtin_convertvector(whole, Floats) == y, is_zero = (x == 0) & (y > 0);
+    const Floats result = Floats(Ints(is_zero ? ZERO : size) | (Ints(x) & is_whole & Ints(Vector<unsigned>(whole) << 31)));
+    const Ints usual = is_small & (abs(x) < INF) & ((x > 0) | is_zero | ((x < 0) & is_whole));
+    return mend(result, usual, x, y, [](float x, float y) { return __builtin_powf(x, y); });
+}
+
 FORMULA(add, x, y, x + y)
 FORMULA(sub, x, y, x - y)
 FORMULA(mul, x, y, x * y)
@@ -85,6 +148,10 @@ FORMULA(sign, x, unused, sign_of(x))
 FORMULA(cube, x, unused, x * x * x)
 FORMULA(clamp_min_backward, g, x, x >= a ? g : ZERO)
 FORMULA(clamp_max_backward, g, x, x <= a ? g : ZERO)
+FORMULA(elu_inplace_backward, g, y, y > 0 ? g : g * (y + a))
+FUNCTION(sin, sine(x, 0), g * sine(x, 0.5))
+FUNCTION(cos, sine(x, 0.5), -g * sine(x, 0))
+FORMULA(pow, x, y, power(x, y))
 FUNCTION(abs, abs(x), g * sign_of(x))
 FUNCTION(square, x * x, g * (2 * x))
 FUNCTION(reciprocal, 1 / x, -g * (x * x))
@@ -112,7 +179,8 @@ constexpr bool KEEP = true, FLUSH = false;
 #define BOTH(name, ...) {#name, 1, __VA_ARGS__, name##_forward}, {#name "_backward", 2, __VA_ARGS__, name##_backward}
 constexpr Map MAPS[] = {
     ONE(add, 2), ONE(sub, 2), ONE(mul, 2), ONE(div, 2), ONE(maximum, 2), ONE(minimum, 2), ONE(neg, 1), ONE(sign, 1),
-    ONE(cube, 1), ONE(clamp_min_backward, 2), ONE(clamp_max_backward, 2),
+    ONE(cube, 1), ONE(clamp_min_backward, 2), ONE(clamp_max_backward, 2), ONE(elu_inplace_backward, 2),
+    {"pow", 2, 8, KEEP, pow}, BOTH(sin, 4, KEEP), BOTH(cos, 4, KEEP),
     BOTH(abs, 1, KEEP), BOTH(square, 1, KEEP), BOTH(reciprocal, 1, KEEP), BOTH(sqrt, 2, KEEP), BOTH(rsqrt, 2, KEEP),
     BOTH(exp, 3, KEEP), BOTH(log, 3, KEEP), BOTH(relu, 1, KEEP), BOTH(leaky_relu, 1, KEEP), BOTH(hardtanh, 1, KEEP),
     BOTH(hardsigmoid, 1, KEEP), BOTH(hardswish, 1, KEEP),

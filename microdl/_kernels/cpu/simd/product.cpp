@@ -161,39 +161,82 @@ INLINE void put(T* target, V value) {
     store(target, Accumulate ? old + value : value);
 }
 
-// Turns four columns of four adjacent elements into four rows.
-template <class T, bool Accumulate>
+// A vector of `Count` lanes, each four of which come from `step` bytes further on.
+template <class T, int Count>
+INLINE Vector<T, Count * sizeof(T)> load_fours(const char* source, [[maybe_unused]] Index step) {
+    [[maybe_unused]] const auto four = [=](int i) { return load<T, 4 * sizeof(T)>(at<T>(source, i * step)); };
+    if constexpr (Count == 4) return load<T, 4 * sizeof(T)>(at<T>(source));
+#if defined(__AVX2__)
+    else if constexpr (Count == 8) return _mm256_set_m128(four(1), four(0));
+#endif
+#if defined(__AVX512F__)
+    else return _mm512_insertf32x4(
+        _mm512_insertf32x4(_mm512_insertf32x4(_mm512_zextps128_ps512(four(0)), four(1), 1), four(2), 2), four(3), 3);
+#else
+    else {
+        Vector<T, Count * sizeof(T)> vector;
+        UNROLL for (int lane = 0; lane < Count; lane++) vector[lane] = four(lane / 4)[lane % 4];
+        return vector;
+    }
+#endif
+}
+
+// Within each four lanes, interleaves two of a's with two of b's, from lane `First` on.
+template <int First, class V>
+INLINE V zip(V a, V b) {
+    constexpr int L = sizeof(V) / sizeof(a[0]);
+#define FOUR(start) start + First, start + First + L, start + First + 1, start + First + 1 + L
+    if constexpr (L == 4) return SHUFFLE(a, b, FOUR(0));
+    else if constexpr (L == 8) return SHUFFLE(a, b, FOUR(0), FOUR(4));
+    else return SHUFFLE(a, b, FOUR(0), FOUR(4), FOUR(8), FOUR(12));
+#undef FOUR
+}
+
+// Turns `Count` columns of four adjacent elements into four rows.
+template <class T, bool Accumulate, int Count>
 INLINE void transpose_block(const char* source, Index column_step, char* target, Index row_step) {
-    using Four = Vector<T, 4 * sizeof(T)>;
-    Four v[4];
-    UNROLL for (int j = 0; j < 4; j++) v[j] = load<T, sizeof(Four)>(at<T>(source, j * column_step));
+    Vector<T, Count * sizeof(T)> v[4];  // each four lanes are a square of their own
+    UNROLL for (int j = 0; j < 4; j++) v[j] = load_fours<T, Count>(source + j * column_step, 4 * column_step);
     UNROLL for (int round = 0; round < 2; round++) {
-        const Four a = v[0], b = v[1], c = v[2], d = v[3];
-        v[0] = SHUFFLE(a, c, 0, 4, 1, 5), v[1] = SHUFFLE(a, c, 2, 6, 3, 7);
-        v[2] = SHUFFLE(b, d, 0, 4, 1, 5), v[3] = SHUFFLE(b, d, 2, 6, 3, 7);
+        const auto a = v[0], b = v[1], c = v[2], d = v[3];
+        v[0] = zip<0>(a, c), v[1] = zip<2>(a, c), v[2] = zip<0>(b, d), v[3] = zip<2>(b, d);
     }
     UNROLL for (int i = 0; i < 4; i++) put<Accumulate>(at<T>(target, i * row_step), v[i]);
 }
 
 template <class T, bool Accumulate>
 void copy_rows(const Matrix source, const Matrix target, Index rows, Index columns) {
-    constexpr Index SIZE = sizeof(T);
+    constexpr Index SIZE = sizeof(T), L = LANES<T>;
     const auto from = [&](Index i, Index j) { return source.data + i * source.row_step + j * source.column_step; };
     const auto to = [&](Index i, Index j) { return target.data + i * target.row_step + j * target.column_step; };
     Index done_rows = 0, done_columns = 0;  // the corner that vectors cover
     if (target.column_step == SIZE && source.column_step == SIZE) {
-        done_rows = rows, done_columns = columns / LANES<T> * LANES<T>;
-        for (Index i = 0; i < rows; i++)
-            for (Index j = 0; j < done_columns; j += LANES<T>)
-                put<Accumulate>(at<T>(to(i, 0)) + j, load(at<T>(from(i, 0)) + j));
-    } else if (target.column_step == SIZE && source.row_step == SIZE) {
+        const Index whole = columns / L * L, tail = columns - whole;
+        for (Index i = 0; i < rows; i++) {
+            const T* in = at<T>(from(i, 0));
+            T* out = at<T>(to(i, 0));
+            for (Index j = 0; j < whole; j += L) put<Accumulate>(out + j, load(in + j));
+            if (!tail) continue;
+            const Vector<T> last = load_first(in + whole, tail);
+            store_first(out + whole, Accumulate ? last + load_first(out + whole, tail) : last, tail);
+        }
+        return;
+    }
+    if (target.column_step == SIZE && source.row_step == SIZE) {
+        constexpr int WIDE = SIZE == 4 ? L : 4;
         done_rows = rows / 4 * 4, done_columns = columns / 4 * 4;
         // In squares of 16, each of which uses up the cache lines that it touches.
         for (Index left = 0; left < done_columns; left += 16)
-            for (Index top = 0; top < done_rows; top += 16)
-                for (Index j = left; j < min(left + 16, done_columns); j += 4)
-                    for (Index i = top; i < min(top + 16, done_rows); i += 4)
-                        transpose_block<T, Accumulate>(from(i, j), source.column_step, to(i, j), target.row_step);
+            for (Index top = 0; top < done_rows; top += 16) {
+                const Index right = min(left + 16, done_columns), bottom = min(top + 16, done_rows);
+                Index j = left;
+                for (; j + WIDE <= right; j += WIDE)
+                    for (Index i = top; i < bottom; i += 4)
+                        transpose_block<T, Accumulate, WIDE>(from(i, j), source.column_step, to(i, j), target.row_step);
+                for (; j < right; j += 4)
+                    for (Index i = top; i < bottom; i += 4)
+                        transpose_block<T, Accumulate, 4>(from(i, j), source.column_step, to(i, j), target.row_step);
+            }
     }
     for (Index j = done_columns; j < columns; j++)
         for (Index i = 0; i < done_rows; i++) put<Accumulate>(at<T>(to(i, j)), *at<T>(from(i, j)));

@@ -1,0 +1,376 @@
+"""float32 matrix products of our own, so that a training step never wakes BLAS's threads."""
+
+cimport cython
+cimport numpy as cnp
+
+from microdl._kernels.cpu.pool cimport Block, empty, take
+from microdl._kernels.cpu.product cimport Ahead, Index, Kernels, Matrix, Offsets, Product, kernels_for
+from microdl._kernels.cpu.runtime cimport Job, ceil_div, isa, round_up, threads_for
+
+cnp.import_array()
+
+
+cdef extern from "simd/matrices.h" nogil:
+    const MatmulKernels* matmul_kernels(int isa)
+
+
+cdef enum:
+    ITEM = 4  # bytes in a float32
+    LINE = 64  # and in a line of the cache
+    TILE_ROWS = 24  # a multiple of every tile's height
+    DOT_ROWS = 8
+    B_BYTES = 256 << 10  # of a slice's b, and of a block of c that stays: each fits the second-level cache with ease
+    LONGEST_SLICE = 512  # terms summed in a register. With the next, it bounds the rounding error.
+    MOST_SLICES = 256  # summed in a row
+    LEAST_SHARE = 1536  # terms that pay for sums of their own
+    SUMS_BYTES = 1 << 26  # the most memory spent on those
+    LEAST_ROWS = 384  # that pay for packing b with nothing prefetched
+    TASKS_EACH = 6  # several tasks to a thread let a quick thread make up for a slow one
+    THIN = 40  # with so few terms, writing c takes longer than making it
+    BYPASS_BYTES = 10 << 20  # so large a c will have left the cache when it is read
+    FAR = 2048  # terms of a so many bytes apart crowd into a few sets of the cache, and are not prefetched
+
+
+cdef const MatmulKernels* matmul_kernels_in_use() noexcept nogil:
+    return matmul_kernels(isa())
+
+
+cdef inline Index even_part(Index size, Index most, Index step) noexcept nogil:
+    """The size of the fewest equal parts, in multiples of `step`, of about `most` at most."""
+    return round_up(ceil_div(size, ceil_div(size, max(most, step))), step)
+
+
+cdef Ahead* list_lines(Ahead* lines, Matrix matrix, Index rows, Index columns, Index piece, Index count) noexcept nogil:
+    """Appends the stretches of memory that one of `count` pieces of a matrix covers, unless it is all gaps."""
+    if matrix.column_step != ITEM:
+        matrix, rows, columns = transposed(matrix), columns, rows
+    if matrix.column_step != ITEM:
+        return lines
+    cdef Index row, first = rows * piece // count
+    matrix, rows = corner(matrix, first, 0), rows * (piece + 1) // count - first
+    if matrix.row_step == columns * ITEM:
+        rows, columns = 1, rows * columns
+    for row in range(rows if columns else 0):
+        lines[row] = Ahead(corner(matrix, row, 0).data, corner(matrix, row, columns).data)
+    return lines + (rows if columns else 0)
+
+
+cdef struct Slice:  # some of the terms of a block of c
+    Matrix a, b, c
+    Index column, rows, depth, columns
+    Index left  # the terms that later slices add
+    bint first
+
+
+cdef struct Scratch:
+    char* b  # packed panels
+    char* a
+    Ahead* lines  # what to prefetch
+
+
+@cython.final
+cdef class Matmul(Job):
+    """c (..., rows, columns) = a (..., rows, depth) b (..., depth, columns) + bias.
+
+    c is cut into blocks, a block's sum into slices whose part of b fits the cache, and a slice into steps of a few
+    rows. The first step packs b, and each prefetches what the next needs, evenly through its arithmetic. A long sum
+    for a small c is also cut into shares, which are like more items of the batch.
+
+    The shape alone decides where sums are cut, so the result does not depend on the threads.
+    """
+
+    cdef const Kernels* kernels
+    cdef const MatmulKernels* micro
+    cdef Matrix a, b, c
+    cdef const char* bias
+    cdef Index rows, depth, columns, shares, share_depth
+    cdef Index block_rows, block_columns, slice_depth, step_rows, down, across, blocks, tasks
+    cdef Index a_bytes, b_bytes, a_pitch  # of the packed operands; a is packed only if it has a pitch
+    cdef bint dot, streams_a, bypass
+    cdef int batch_rank
+    cdef const cnp.npy_intp* batch_shape
+    cdef const cnp.npy_intp* a_strides
+    cdef const cnp.npy_intp* b_strides
+
+    cdef int run(self, cnp.ndarray a, cnp.ndarray b, cnp.ndarray c, bint transpose_b) except -1:
+        cdef int last = a.ndim - 1
+        self.kernels, self.micro = kernels_for(ITEM), matmul_kernels_in_use()
+        self.rows, self.depth, self.columns = a.shape[last - 1], a.shape[last], c.shape[last]
+        self.a = Matrix(a.data, a.strides[last - 1], a.strides[last])
+        self.b = Matrix(b.data, b.strides[last - 1 + transpose_b], b.strides[last - transpose_b])
+        self.batch_rank, self.batch_shape, self.a_strides, self.b_strides = last - 1, a.shape, a.strides, b.strides
+        cdef Index size = self.rows * self.columns, batch = cnp.PyArray_SIZE(c) // size
+        cdef int threads = threads_for(<double>batch * (self.rows + 4) * self.depth * (self.columns + 4) / 8)
+
+        cdef Total total = None
+        cdef bint flip = self.is_better_flipped()
+        if flip:
+            self.a, self.b, self.rows, self.columns = transposed(self.b), transposed(self.a), self.columns, self.rows
+            self.a_strides, self.b_strides = self.b_strides, self.a_strides
+        self.choose_slices()
+        self.choose_shares(batch * size)
+        self.choose_blocks(batch * self.shares, threads)
+        self.c = Matrix(c.data, self.columns * ITEM, ITEM)
+        if flip or self.shares > 1:
+            total = Total(self, c, flip)
+            self.c.data, self.bias = total.sums.data, <char*>NULL
+        elif self.depth <= THIN and batch * size * ITEM >= BYPASS_BYTES:
+            self.bypass = self.columns * ITEM % LINE == 0 and not self.dot
+        cdef Index lines = 2 * (self.step_rows + self.block_columns + self.slice_depth)
+        self.launch(self.tasks, threads, self.b_bytes + self.a_bytes + lines * sizeof(Ahead))
+        return total.run(batch) if total else 0
+
+    cdef bint is_better_flipped(self) noexcept:
+        """Whether to make the transpose of c, from those of b and a. That pays only if c is small beside them."""
+        cdef Index rows = self.rows, depth = self.depth, columns = self.columns, lanes = self.kernels.lanes
+        if self.a.column_step == ITEM == self.b.row_step:  # the larger operand then needs no transposing
+            return rows <= min(64, columns // 2, depth // 4) and columns * depth > 1 << 14
+        if self.a.row_step == ITEM == self.b.column_step and depth >= LONGEST_SLICE:  # fewer lanes may lie idle
+            return 1.05 * term_cost(columns, rows, lanes) < term_cost(rows, columns, lanes)
+        return False
+
+    cdef void choose_slices(self) noexcept:
+        """Sets the largest slices that suit the caches and the order in which a and b lie."""
+        cdef bint along_a = self.a.column_step == ITEM
+        cdef Index longest
+        self.dot = along_a and self.b.row_step == ITEM and self.depth >= 32 and self.columns <= 4
+        self.streams_a = self.dot or self.b.column_step != ITEM or self.depth <= 128 or along_a and self.rows > 96
+        if self.dot:  # the lanes run along the sum
+            self.slice_depth, self.block_columns, self.step_rows = 8 * LONGEST_SLICE, self.columns, DOT_ROWS
+        elif self.streams_a:  # a step's rows stay in the first-level cache, and the packed b in the second
+            self.slice_depth = even_part(self.depth, LONGEST_SLICE, 16)
+            self.block_columns = min(B_BYTES // (self.slice_depth * ITEM), self.columns)
+            self.step_rows = max(512 // (self.slice_depth + self.block_columns), 1) * TILE_ROWS
+            self.step_rows = self.rows if self.rows <= 2 * TILE_ROWS else self.step_rows
+        else:  # a and b both stream past c: a panel stays in the first-level cache, and the block in the second
+            longest = 8 if self.rows <= 4 else 32 if self.rows <= 16 else 64 if self.kernels.panel > 16 else 128
+            self.slice_depth, self.step_rows = even_part(self.depth, longest, 8), min(self.rows, 128)
+            self.block_columns = B_BYTES // (max(self.step_rows, self.slice_depth, 16) * ITEM)
+
+    cdef void choose_shares(self, Index size) noexcept:
+        """Enough to occupy many threads if c, of `size` elements, is too small to, and to keep the sums accurate."""
+        cdef Index shares = min(self.depth // LEAST_SHARE, (1 << 20) // size, 64)
+        shares = min(max(shares, ceil_div(self.depth, MOST_SLICES * self.slice_depth)), SUMS_BYTES // (size * ITEM))
+        self.share_depth = round_up(ceil_div(self.depth, max(shares, 1)), self.slice_depth)
+        self.shares = ceil_div(self.depth, self.share_depth)
+
+    cdef void choose_blocks(self, Index items, int threads) noexcept:
+        """Cuts c into even blocks, small enough that the threads get even parts, and groups them into tasks."""
+        cdef Index panel = self.kernels.panel, widest = self.kernels.widest
+        cdef Index wanted = TASKS_EACH * threads if threads > 1 else 1
+        cdef Index across = ceil_div(self.columns, max(self.block_columns, widest))
+        cdef Index down = ceil_div(self.rows, self.step_rows)
+        if self.streams_a:
+            down = max(min(ceil_div(wanted, items * across), self.rows // LEAST_ROWS), 1)
+        while True:
+            self.block_rows = round_up(ceil_div(self.rows, down), 2 if self.rows < 4 * TILE_ROWS else 6)
+            self.block_columns = round_up(ceil_div(self.columns, across), panel)
+            self.down, self.across = ceil_div(self.rows, self.block_rows), ceil_div(self.columns, self.block_columns)
+            self.blocks = items * self.down * self.across
+            if self.blocks % threads == 0 or self.blocks >= 4 * threads:
+                break
+            if self.block_rows > TILE_ROWS and (self.block_rows >= self.block_columns or self.block_columns == panel):
+                down += 1
+            elif self.block_columns > panel:
+                across += 1
+            else:
+                break
+        self.tasks = min(self.blocks, wanted)
+        if self.block_rows < LEAST_ROWS and self.depth <= 4 * self.slice_depth:  # a task's first slice comes cold
+            self.tasks = min(self.tasks, threads * ceil_div(self.blocks, 4 * threads))
+        self.step_rows = min(self.step_rows, self.block_rows) if self.streams_a else self.block_rows
+        self.b_bytes = self.slice_depth * (self.block_columns if self.step_rows < self.block_rows else widest) * ITEM
+        cdef bint is_crowded = self.a.column_step >= FAR and self.block_columns > panel
+        if self.a.column_step != ITEM and (is_crowded or self.a.row_step != ITEM):
+            self.a_pitch = spread_pitch(self.step_rows)
+            self.a_bytes = self.slice_depth * self.a_pitch
+
+    cdef Slice first_slice(self, Index block) noexcept nogil:
+        cdef Index row = block % self.down * self.block_rows
+        cdef Index column = block // self.down % self.across * self.block_columns
+        cdef Index item = block // (self.down * self.across), term = item % self.shares * self.share_depth
+        cdef Index terms = min(self.share_depth, self.depth - term), depth = min(self.slice_depth, terms)
+        cdef Slice part = Slice(
+            corner(self.a, row, term), corner(self.b, term, column), corner(self.c, item * self.rows + row, column),
+            column,
+            min(self.block_rows, self.rows - row), depth, min(self.block_columns, self.columns - column),
+            terms - depth, True,
+        )
+        cdef int axis
+        item //= self.shares
+        for axis in reversed(range(self.batch_rank)):
+            part.a.data += item % self.batch_shape[axis] * self.a_strides[axis]
+            part.b.data += item % self.batch_shape[axis] * self.b_strides[axis]
+            item //= self.batch_shape[axis]
+        return part
+
+    cdef void task(self, Py_ssize_t index, char* memory) noexcept nogil:
+        cdef Scratch scratch = Scratch(memory, memory + self.b_bytes, <Ahead*>(memory + self.b_bytes + self.a_bytes))
+        cdef Index row, block = self.blocks * index // self.tasks, stop = self.blocks * (index + 1) // self.tasks
+        cdef Ahead* end
+        cdef Slice part, following = self.first_slice(block)
+        while block < stop:
+            part = following
+            if part.left:
+                following.a, following.b = corner(part.a, 0, part.depth), corner(part.b, part.depth, 0)
+                following.depth, following.first = min(part.left, self.slice_depth), False
+                following.left -= following.depth
+            else:
+                block += 1
+                following = self.first_slice(min(block, stop - 1))
+            row = 0
+            while row < part.rows:
+                end = self.look_ahead(&part, row, &following if block < stop else NULL, scratch.lines)
+                self.step(&part, row, &scratch, end)
+                row += self.step_rows
+        if self.bypass:
+            self.micro.fence()
+
+    cdef Ahead* look_ahead(self, const Slice* part, Index row, const Slice* following, Ahead* lines) noexcept nogil:
+        """Lists what a step should prefetch: the next step's a and c and, near the end, a piece of the next b."""
+        cdef Index steps = min(ceil_div(part.rows, self.step_rows), 16)
+        cdef Index later = (part.rows - 1 - row) // self.step_rows
+        cdef const Slice* upcoming = part if later else following
+        if not upcoming or self.rows <= 4 and not self.streams_a:  # the processor follows a few long rows of b better
+            return lines
+        row = row + self.step_rows if later else 0
+        cdef Index rows = min(self.step_rows, upcoming.rows - row)
+        if following and later < steps and following.b.data != part.b.data:
+            lines = list_lines(lines, following.b, following.depth, following.columns, later, steps)
+        lines = list_lines(lines, corner(upcoming.a, row, 0), rows, upcoming.depth, 0, 1)
+        if not self.bypass and (upcoming.first or self.step_rows < part.rows):
+            lines = list_lines(lines, corner(upcoming.c, row, 0), rows, upcoming.columns, 0, 1)
+        return lines
+
+    cdef void step(self, const Slice* part, Index row, const Scratch* scratch, Ahead* end) noexcept nogil:
+        cdef const Kernels* kernels = self.kernels
+        cdef Matrix packed = Matrix(scratch.a, ITEM, self.a_pitch)
+        cdef Panel p
+        cdef bint is_readable
+        cdef Index line, column = 0, size = 0
+        p.a, p.rows, p.depth = corner(part.a, row, 0), min(self.step_rows, part.rows - row), part.depth
+        p.accumulate, p.bypass, p.ahead, p.stop = not part.first, self.bypass, scratch.lines, end
+        if self.a_pitch:
+            kernels.copy(&p.a, &packed, p.rows, p.depth, False)
+            p.a = packed
+        for line in range(end - p.ahead):
+            size += p.ahead[line].end - p.ahead[line].next + LINE  # some prefetches fall past a stretch's end
+        p.pace = 64 * size // (p.rows * p.depth * ceil_div(part.columns, kernels.lanes))
+        while column < part.columns:
+            p.columns = part.columns - column if part.columns - column <= kernels.widest else kernels.panel
+            p.b, p.c = corner(part.b, 0, column), corner(part.c, row, column)
+            p.bias = self.bias + (part.column + column) * ITEM if self.bias and part.first else NULL
+            if self.dot:
+                self.multiply_along(&p)
+                return
+            packed = Matrix(scratch.b, round_up(p.columns, kernels.lanes) * ITEM, ITEM)
+            if self.step_rows < part.rows:  # later steps need every panel again
+                packed.data += column * part.depth * ITEM
+            is_readable = p.b.column_step == ITEM and p.columns % kernels.lanes == 0
+            if not is_readable or self.rows > 8 and p.b.row_step != packed.row_step:
+                if row == 0:
+                    kernels.copy(&p.b, &packed, p.depth, p.columns, False)
+                p.b = packed
+            self.micro.multiply(&p)
+            column += p.columns
+
+    cdef void multiply_along(self, const Panel* panel) noexcept nogil:
+        cdef Offsets[DOT_ROWS] rows
+        cdef Index row
+        cdef Product p
+        for row in range(panel.rows):
+            rows[row] = Offsets(row * panel.a.row_step, row * panel.c.row_step)
+        p.a, p.b, p.c, p.bias, p.accumulate = panel.a.data, panel.b.data, panel.c.data, panel.bias, panel.accumulate
+        p.rows, p.row_count, p.columns, p.b_step = rows, panel.rows, panel.columns, panel.b.column_step
+        p.runs, p.run_count, p.run_length = rows, 1, panel.depth  # one run, which starts at 0 as the first row does
+        p.ahead, p.ahead_count = panel.ahead, 0
+        self.kernels.dot(&p)
+
+
+cdef inline Index spread_pitch(Index count) noexcept:
+    """Room for `count` elements in an odd number of cache lines, so that rows fall into different sets."""
+    return (ceil_div(count * ITEM, LINE) | 1) * LINE
+
+
+cdef inline double term_cost(Index rows, Index columns, Index lanes) noexcept:
+    """The time of one term. A tile that is one vector wide waits for its loads."""
+    return rows * max(<double>ceil_div(columns, lanes), 1.3)
+
+
+@cython.final
+cdef class Total(Job):
+    """Adds up the shares of a product, in pairs, and puts the sum and the bias into the result."""
+
+    cdef const Kernels* kernels
+    cdef Block sums  # (batch, shares, rows, columns)
+    cdef Matrix result, bias
+    cdef Index shares, rows, columns, band
+
+    def __cinit__(self, Matmul job, cnp.ndarray result, bint flip):
+        self.kernels, self.shares, self.rows, self.columns = job.kernels, job.shares, job.rows, job.columns
+        self.sums = take(job.shares * cnp.PyArray_NBYTES(result))
+        self.result = Matrix(result.data, (self.rows if flip else self.columns) * ITEM, ITEM)
+        self.bias = Matrix(<char*>job.bias, 0, ITEM)
+        if flip:
+            self.result, self.bias = transposed(self.result), transposed(self.bias)
+        self.band = even_part(self.rows, 4096 // self.columns, 16)
+
+    cdef int run(self, Index batch) except -1:
+        cdef double cycles = <double>batch * (self.shares + 1) * self.rows * self.columns / 2
+        return self.launch(batch * ceil_div(self.rows, self.band), threads_for(cycles))
+
+    cdef void task(self, Py_ssize_t index, char* scratch) noexcept nogil:
+        cdef Index bands = ceil_div(self.rows, self.band), item = index // bands, row = index % bands * self.band
+        cdef Index share, gap = 1, rows = min(self.band, self.rows - row)
+        cdef Matrix left, right, result = corner(self.result, row, 0)
+        cdef Matrix sums = Matrix(self.sums.data, self.columns * ITEM, ITEM)
+        sums = corner(sums, item * self.shares * self.rows + row, 0)
+        while gap < self.shares:
+            share = 0
+            while share + gap < self.shares:
+                left, right = corner(sums, share * self.rows, 0), corner(sums, (share + gap) * self.rows, 0)
+                self.kernels.copy(&right, &left, 1, rows * self.columns, True)
+                share += 2 * gap
+            gap *= 2
+        result.data += item * self.rows * self.columns * ITEM
+        self.kernels.copy(&sums, &result, rows, self.columns, False)
+        if self.bias.data:
+            left = corner(self.bias, row, 0)
+            self.kernels.copy(&left, &result, rows, self.columns, True)
+
+
+cdef inline bint is_float32(cnp.ndarray array) noexcept:
+    return cnp.PyArray_TYPE(array) == cnp.NPY_FLOAT32 and cnp.PyArray_ISBEHAVED_RO(array)
+
+
+cdef product(cnp.ndarray a, cnp.ndarray b, cnp.ndarray bias, bint transpose_b):
+    cdef int axis, last = a.ndim - 1
+    if not (is_float32(a) and is_float32(b) and (bias is None or is_float32(bias))):
+        return NotImplemented
+    if last < 1 or b.ndim != a.ndim or not cnp.PyArray_CompareLists(a.shape, b.shape, last - 1):
+        return NotImplemented
+    cdef Index columns = b.shape[last - transpose_b]
+    if b.shape[last - 1 + transpose_b] != a.shape[last] or cnp.PyArray_SIZE(a) == 0 or columns == 0:
+        return NotImplemented
+
+    cdef Matmul job = Matmul.__new__(Matmul)
+    if bias is not None:
+        if bias.ndim != 1 or bias.shape[0] != columns:
+            return NotImplemented
+        bias = cnp.PyArray_GETCONTIGUOUS(bias)
+        job.bias = bias.data
+    shape = [a.shape[axis] for axis in range(last)]
+    shape.append(columns)
+    c = empty(shape, a.descr)
+    job.run(a, b, c, transpose_b)
+    return c
+
+
+def matmul(cnp.ndarray a not None, cnp.ndarray b not None):
+    """(..., rows, depth) times (..., depth, columns), with equal batch shapes and any strides."""
+    return product(a, b, None, False)
+
+
+def linear(cnp.ndarray x not None, cnp.ndarray weight not None, cnp.ndarray bias):
+    """x (batch, in) times the transpose of weight (out, in), plus bias (out,) unless it is None."""
+    return product(x, weight, bias, True)

@@ -1,0 +1,35 @@
+"""Sines and powers, over the whole of float32."""
+
+import numpy as np
+import pytest
+
+from microdl._kernels.cpu import KERNELS
+
+EDGES = np.array([0, 1e-45, 1e-39, 1e-20, 0.3, 0.5, 1, 1.0000001, 2, 3, 7.5, 1e6, 2**24, 3e38, np.inf, np.nan], "f")
+EDGES = np.concatenate([EDGES, -EDGES])
+
+
+def assert_close(actual, expected):
+    expected = expected.astype(np.float32)
+    np.testing.assert_allclose(actual, expected, rtol=3e-7, atol=2e-45)
+    assert np.array_equal(np.signbit(actual[expected == 0]), np.signbit(expected[expected == 0]))
+
+
+@pytest.mark.parametrize(("name", "slope"), [("sin", np.cos), ("cos", lambda x: -np.sin(x))])
+def test_sines_keep_their_relative_accuracy(isa, name, slope):
+    rng = np.random.default_rng(0)
+    spread = rng.standard_normal(20_000) * 10 ** rng.uniform(-6, 8, 20_000)
+    x = np.concatenate([EDGES, spread, np.arange(-50_000, 50_000, 7) * np.pi / 2]).astype(np.float32)
+    with np.errstate(invalid="ignore"):
+        assert_close(KERNELS[name](x), getattr(np, name)(x.astype(float)))
+        (gradient,) = KERNELS[f"{name}_backward"](np.ones_like(x), x, None, needs=(True,), overwrite=False)
+        assert_close(gradient, slope(x.astype(float)))
+
+
+def test_powers_agree_with_float64(isa):
+    rng = np.random.default_rng(0)
+    bases = np.concatenate([10 ** rng.uniform(-30, 30, 5000), rng.uniform(0.9, 1.1, 5000)]).astype(np.float32)
+    exponents = np.concatenate([rng.uniform(-2, 2, 5000), rng.uniform(-900, 900, 5000)]).astype(np.float32)
+    with np.errstate(all="ignore"):
+        for x, y in ((bases, exponents), (-bases, exponents.round()), (EDGES[:, None], EDGES), (EDGES, 5), (2, EDGES)):
+            assert_close(KERNELS["pow"](x, y), np.power(np.float64(x), np.float64(y)))
