@@ -45,10 +45,12 @@ if _TYPE_CHECKING:
         backends,
         cuda,
         distributed,
+        distributions,
         func,
         ir,
         linalg,
         mps,
+        multiprocessing,
         nn,
         onnx,
         optim,
@@ -57,6 +59,7 @@ if _TYPE_CHECKING:
         utils,
         vision,
     )
+    from microdl._compat.alias import as_torch
     from microdl._compat.switches import *
     from microdl.amp import GradScaler, autocast
     from microdl.autograd._anomaly import is_anomaly_enabled
@@ -76,13 +79,14 @@ numel, is_floating_point, is_complex, detach = Tensor.numel, Tensor.is_floating_
 
 # Imported on first use, to keep `import microdl` quick.
 _LAZY_MODULES = [
-    "accelerator", "amp", "autograd", "backends", "cuda", "distributed", "func", "ir", "linalg", "mps", "nn", "onnx",
-    "optim", "serialization", "training", "utils", "vision",
+    "accelerator", "amp", "autograd", "backends", "cuda", "distributed", "distributions", "func", "ir", "linalg",
+    "mps", "multiprocessing", "nn", "onnx", "optim", "serialization", "training", "utils", "vision",
 ]  # fmt: skip
 _LAZY_NAMES = {
     name: module
     for module, names in {
         "_compat.advice": "_missing_name",
+        "_compat.alias": "as_torch",
         "_compat.switches": "compile set_float32_matmul_precision set_num_interop_threads use_deterministic_algorithms",
         "amp": "GradScaler autocast",
         "autograd._anomaly": "is_anomaly_enabled",
@@ -102,6 +106,8 @@ if not _TYPE_CHECKING:  # a type checker that saw these would accept any misspel
     def __getattr__(name: str) -> _Any:
         if name in _LAZY_MODULES:
             return _importlib.import_module(f"microdl.{name}")
+        if name.startswith("_foreach_") and name in (table := _importlib.import_module("microdl._ops.foreach").FOREACH):
+            return globals().setdefault(name, table[name])
         if name not in _LAZY_NAMES:
             raise __getattr__("_missing_name")(__name__, name)
         globals()[name] = getattr(_importlib.import_module(f"microdl.{_LAZY_NAMES[name]}"), name)

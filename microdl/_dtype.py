@@ -19,6 +19,7 @@ __all__ = [
 
 BOOLEAN, INTEGER, FLOATING = range(3)  # kinds; mixing two gives the higher
 DTYPES: dict[str, dtype] = {}
+prefix = "microdl"  # of the names that types print. `as_torch` changes it, as programs compare such text
 
 
 class dtype:
@@ -40,7 +41,7 @@ class dtype:
         return np.dtype(self.name)
 
     def __repr__(self) -> str:
-        return f"microdl.{self.name}"
+        return f"{prefix}.{self.name}"
 
     def __reduce__(self) -> str:
         return self.name

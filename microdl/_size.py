@@ -7,6 +7,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from microdl import _dtype
 from microdl._errors import ShapeError
 
 Shape = tuple[int, ...]
@@ -31,7 +32,7 @@ class Size(tuple[int, ...]):
         return Size(super().__add__(other))
 
     def __repr__(self) -> str:
-        return f"microdl.Size({list(self)})"
+        return f"{_dtype.prefix}.Size({list(self)})"
 
 
 def integers(name: str, values: Sequence[Any]) -> Shape:

@@ -8,7 +8,7 @@ _BATCHES = "give the function a batch, or call it in a loop"
 # For each module, the advice for a group of names. A "*" stands for any letters.
 _ADVICE = {
     "microdl": {
-        "hub multiprocessing compiler overrides special testing version random": _AS_TORCH,
+        "hub compiler overrides special testing version random": _AS_TORCH,
         "jit export fx": "record a graph with microdl.ir.trace, or write one with microdl.onnx.export",
         "profiler": "use microdl.profile",
         "fft complex* cfloat cdouble view_as_complex": "there are no complex tensors; use numpy.fft on tensor.numpy()",

@@ -91,7 +91,8 @@ def call_with_hooks(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any
         output = module.forward(*args, **kwargs)
         waiting = list(module._forward_hooks.items())
         while waiting:
-            output = _after(*waiting.pop(0), module, args, kwargs, output)
+            key, hook = waiting.pop(0)
+            output = _after(key, hook, module, args, kwargs, output)
     except Exception:
         for key, hook in waiting:
             if key in module._forward_hooks_always_called:

@@ -37,13 +37,13 @@ class Members(dict[str, Any]):
         return getattr(self.owner(), "__dict__", {})
 
     # A dict's own forms of these would bypass the two methods above.
-    clear, setdefault, update = MutableMapping.clear, MutableMapping.setdefault, MutableMapping.update  # type: ignore[assignment]
+    clear, setdefault, update = MutableMapping.clear, MutableMapping.setdefault, MutableMapping.update
 
     def __ior__(self, other: Any) -> Members:  # type: ignore[override, misc]
         self.update(other)
         return self
 
-    def pop(self, name: str, *default: Any) -> Any:  # type: ignore[override]
+    def pop(self, name: str, *default: Any) -> Any:
         if name not in self:
             return super().pop(name, *default)
         member = self[name]

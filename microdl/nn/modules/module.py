@@ -15,6 +15,7 @@ from microdl._errors import DTypeError
 from microdl._ops.copying import parse_destination
 from microdl._ops.creation import empty_like
 from microdl._ops.history import RemovableHandle
+from microdl._ops.shared import share
 from microdl._tensor import Tensor
 from microdl.nn.modules import _loading, _pickles
 from microdl.nn.modules._calling import HOOK_TABLES, add_hook, call_with_hooks, locate
@@ -341,6 +342,11 @@ class Module:
     def bfloat16(self) -> Self:
         """Convert to bfloat16."""
         return self.to(_dtype.bfloat16)
+
+    def share_memory(self) -> Self:
+        """Move the parameters and buffers to memory that child processes share, to train them together."""
+        share([*self.parameters(), *self.buffers()])
+        return self
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Accepted for PyTorch's sake; it has no effect."""

@@ -1,0 +1,226 @@
+"""Every name that the aliases have beyond microdl's own. Nothing is made up on demand: what is not here is missing.
+
+For each module, a table leads from where names come from to the names. That is a module of microdl, which has them
+under the same name or the one after a "=", or a maker of stand-ins.
+"""
+
+import functools
+import importlib
+from typing import Any
+
+from microdl._compat.stand_ins import (
+    AbsentType,
+    answers,
+    constant,
+    empty_block,
+    no_effect,
+    passes_through,
+    registers,
+    unsupported,
+)
+
+_false, _none = answers(False), constant(None)
+_graphs = unsupported("it runs models as they are; microdl.ir.trace records a graph, and torch.onnx.export writes one")
+_quantized = unsupported("it does not quantize; export with torch.onnx.export and quantize with ONNX Runtime")
+_complex = unsupported("there are no complex tensors; use numpy.fft on tensor.numpy()")
+_custom = unsupported("it cannot run C++ ops or register new ones; write a torch.autograd.Function")
+_lazy = unsupported("give the layer its input size; microdl.summary(model, input) shows every shape")
+_sharded = unsupported("its one way to train in parallel is DistributedDataParallel, under mpiexec")
+_profiler = unsupported("use microdl.profile")
+_streams = unsupported("it queues all work on one stream")
+
+# Where PyTorch keeps classes and functions that microdl keeps elsewhere. Programs import them, and pickles name them.
+HOMES = {
+    "torch.amp.autocast_mode": "autocast",
+    "torch.amp.grad_scaler": "GradScaler",
+    "torch.autograd.anomaly_mode": "detect_anomaly set_detect_anomaly",
+    "torch.autograd.grad_mode": "enable_grad inference_mode no_grad set_grad_enabled",
+    "torch.autograd.gradcheck": "gradcheck gradgradcheck",
+    "torch.autograd.variable": "Variable",
+    "torch.cuda.amp.autocast_mode": "autocast",
+    "torch.cuda.amp.grad_scaler": "GradScaler",
+    "torch.nn.modules.activation": "MultiheadAttention",
+    "torch.nn.modules.batchnorm": "SyncBatchNorm",
+    "torch.nn.modules.channelshuffle": "ChannelShuffle",
+    "torch.nn.modules.fold": "Fold Unfold",
+    "torch.nn.modules.pixelshuffle": "PixelShuffle PixelUnshuffle",
+    "torch.nn.parallel.data_parallel": "DataParallel",
+    "torch.nn.parallel.distributed": "DistributedDataParallel",
+    "torch.nn.utils.convert_parameters": "parameters_to_vector vector_to_parameters",
+    "torch.nn.utils.spectral_norm": "spectral_norm remove_spectral_norm",
+    "torch.nn.utils.weight_norm": "weight_norm remove_weight_norm",
+    **{
+        f"torch.optim.{name.lower()}": name
+        for name in ["Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "LBFGS", "NAdam", "RAdam", "RMSprop", "SGD"]
+    },
+    "torchvision.transforms.transforms": "Compose",
+}
+
+# These hide microdl's names. All the others below count only where microdl has none.
+REPLACED = {
+    "torch": {"save", "load", "__version__"},
+    "torch.serialization": {"save", "load"},
+    "torchvision": {"__version__"},
+}
+
+_QUANTIZATION = {_quantized: "QuantStub DeQuantStub convert fuse_modules prepare prepare_qat quantize_dynamic"}
+_ADDED: dict[str, dict[Any, str]] = {
+    "torch": {
+        "_compat.files": "save load",
+        "_compat.small": (
+            "__version__=torch_version _assert _check get_default_device set_default_device set_default_tensor_type "
+            "scalar_tensor asarray frombuffer UntypedStorage"
+        ),
+        "nn.functional": (
+            "adaptive_avg_pool1d avg_pool1d celu conv_transpose1d conv_transpose2d conv_transpose3d max_pool1d "
+            "max_pool2d max_pool3d pixel_shuffle pixel_unshuffle prelu selu"
+        ),
+        "_errors": "OutOfMemoryError",
+        _false: "is_autocast_enabled is_autocast_cpu_enabled are_deterministic_algorithms_enabled",
+        answers("highest"): "get_float32_matmul_precision",
+        AbsentType: "complex32 complex64 complex128 cfloat cdouble uint16 uint32 uint64 qint8 qint32 quint8",
+        _complex: "complex polar view_as_complex view_as_real stft",
+        _graphs: "Graph Node Value ScriptModule ScriptFunction",
+    },
+    "torch.serialization": {"_compat.files": "save load add_safe_globals get_safe_globals safe_globals"},
+    "torch.hub": {
+        "_compat.hub": (
+            "HASH_REGEX _get_torch_home download_url_to_file get_dir load load_state_dict_from_url set_dir "
+            "tqdm urlparse"
+        ),
+    },
+    "torch.utils.model_zoo": {"_compat.hub": "load_url=load_state_dict_from_url tqdm"},
+    "torch.version": {"_compat.small": "__version__=torch_version", _none: "cuda hip xpu git_version"},
+    "torch.torch_version": {"_compat.version": "TorchVersion", "_compat.small": "__version__=torch_version"},
+    # Compilers, which would only have changed the speed
+    "torch.jit": {
+        passes_through: (
+            "script trace trace_module freeze optimize_for_inference export ignore unused interface script_method "
+            "script_if_tracing _script_if_tracing _overload _overload_method"
+        ),
+        _false: "is_scripting is_tracing",
+        "_compat.small": "Final annotate Attribute isinstance=is_instance TracerWarning ScriptModule",
+        empty_block: "optimized_execution fuser",
+        _graphs: "save load RecursiveScriptModule TracedModule ScriptFunction",
+    },
+    "torch.jit.annotations": {
+        "_compat.small": "Any Dict List Optional Tuple Union BroadcastingList1 BroadcastingList2 BroadcastingList3"
+    },
+    "torch._jit_internal": {passes_through: "_copy_to_script_wrapper", "_compat.small": "Final"},
+    "torch.compiler": {
+        "_compat.switches": "compile",
+        passes_through: "disable allow_in_graph assume_constant_result",
+        _false: "is_compiling is_dynamo_compiling is_exporting",
+        no_effect: "reset cudagraph_mark_step_begin",
+    },
+    "torch._dynamo": {
+        passes_through: "disable allow_in_graph",
+        _false: "is_compiling",
+        no_effect: "reset graph_break mark_dynamic mark_static",
+        _graphs: "OptimizedModule",
+    },
+    "torch._dynamo.config": {constant(False): "suppress_errors verbose", constant(8): "cache_size_limit"},
+    "torch._dynamo.eval_frame": {_graphs: "OptimizedModule"},
+    "torch._dynamo.utils": {_false: "is_compile_supported"},
+    "torch._inductor": {},
+    "torch._inductor.config": {},
+    "torch.fx": {passes_through: "wrap", _graphs: "Graph GraphModule Interpreter Node Proxy Tracer symbolic_trace"},
+    "torch.fx.graph_module": {
+        _graphs: "GraphModule _CodeOnlyModule _copy_attr",
+        constant("_user_preserved_attributes"): "_USER_PRESERVED_ATTRIBUTES_KEY",
+    },
+    "torch.fx.node": {_graphs: "Node Target"},
+    "torch.fx.proxy": {_graphs: "Proxy"},
+    "torch.export": {_graphs: "Dim ExportedProgram export load save"},
+    "torch.onnx": {no_effect: "register_custom_op_symbolic", _false: "is_in_onnx_export"},
+    "torch.onnx.symbolic_helper": {registers: "parse_args"},
+    "torch.onnx.symbolic_opset11": {},
+    "torch.nn.attention": {empty_block: "sdpa_kernel", "_compat.small": "SDPBackend"},
+    "torch.backends.cuda": {
+        empty_block: "sdp_kernel",
+        no_effect: "enable_flash_sdp enable_math_sdp enable_mem_efficient_sdp",
+    },
+    "torch.backends.cudnn": {empty_block: "flags"},
+    "torch.backends.mkldnn": {_false: "is_available", constant(False): "enabled"},
+    "torch.backends.opt_einsum": {_false: "is_available", constant(False): "enabled"},
+    "torch.amp": {passes_through: "custom_fwd custom_bwd"},
+    "torch.cuda.amp": {passes_through: "custom_fwd custom_bwd"},
+    "torch.autograd.profiler": {empty_block: "record_function", _profiler: "profile emit_nvtx"},
+    "torch.profiler": {empty_block: "record_function", _profiler: "profile schedule"},
+    # C++ extensions. torchvision registers its own on import, and they raise when called.
+    "torch.ops": {"_compat.extensions": "load_library torchvision image"},
+    "torch.library": {
+        "_compat.extensions": "Library",
+        registers: "register_fake register_autograd",
+        _custom: "custom_op define",
+    },
+    "torch._custom_ops": {},
+    "torch.utils.cpp_extension": {_custom: "load load_inline CppExtension CUDAExtension", _none: "CUDA_HOME"},
+    "torch._C": {
+        "_compat.extensions": "DispatchKey DispatchKeySet",
+        "_compat.small": "DisableTorchFunctionSubclass",
+        lambda path: importlib.import_module("torch"): "_VariableFunctionsClass",  # where pickles find `torch.tanh`
+        no_effect: (
+            "_log_api_usage_once _get_tracing_state _jit_set_profiling_executor _jit_set_profiling_mode "
+            "_jit_override_can_fuse_on_cpu _jit_override_can_fuse_on_gpu _jit_set_texpr_fuser_enabled"
+        ),
+    },
+    "torch._C._nn": {"nn.functional": "avg_pool2d avg_pool3d gelu linear log_sigmoid=logsigmoid softplus softshrink"},
+    # Helpers
+    "torch.nn.common_types": {
+        "_compat.small": " ".join([
+            *(f"_size_{rank}_t=size_t" for rank in ("any", 1, 2, 3, 4, 5, 6, "any_opt", "2_opt", "3_opt")),
+            *(f"_ratio_{rank}_t=ratio_t" for rank in ("any", 2, 3)),
+        ]),
+    },
+    "torch.types": {"_compat.small": "Device Number _size=Shape", "": "_device=device _dtype=dtype"},
+    "torch.nn.parameter": {_false: "is_lazy", _lazy: "UninitializedParameter UninitializedBuffer"},
+    "torch.nn.modules.module": {"nn.modules._loading": "_IncompatibleKeys=IncompatibleKeys _WrappedHook"},
+    "torch.nn.utils.weight_norm": {"_compat.layers": "WeightNorm"},
+    "torch.nn.utils.spectral_norm": {
+        "_compat.layers": "SpectralNorm SpectralNormStateDictHook SpectralNormLoadStateDictPreHook"
+    },
+    "torch.nn.parallel": {"_compat.small": "data_parallel"},
+    "torch.utils.hooks": {"nn.modules._calling": "RemovableHandle=HookHandle"},
+    "torch.utils._pytree": {
+        "_compat.pytree": "TreeSpec register_pytree_node tree_flatten tree_leaves tree_map tree_map_only tree_unflatten"
+    },
+    "torch.utils.data._utils": {},
+    "torch.utils.data._utils.collate": {"utils.data": "default_collate default_convert"},
+    "torch.utils.data.dataloader": {"utils.data": "default_collate Dataset Sampler"},
+    "torch.random": {"": "manual_seed seed initial_seed get_rng_state set_rng_state", "_compat.small": "fork_rng"},
+    "torch.special": {"": "erf erfc erfinv exp2 expit=sigmoid expm1 log1p log_softmax logsumexp softmax xlogy"},
+    "torch.testing": {"_compat.small": "assert_close"},
+    # What microdl cannot do, but libraries import
+    "torch.ao": {},
+    "torch.ao.quantization": _QUANTIZATION,
+    "torch.quantization": _QUANTIZATION,
+    "torch.fft": {_complex: "fft ifft fft2 ifft2 fftn ifftn rfft irfft rfft2 irfft2 rfftn irfftn fftshift ifftshift"},
+    "torch.distributed": {_sharded: "ProcessGroup"},
+    "torch.cuda": {_streams: "Stream stream current_stream CUDAGraph", _false: "is_current_stream_capturing"},
+    "torch.xpu": {_false: "is_available", answers(0): "device_count"},
+    # Where torchvision is not installed
+    "torchvision": {"_compat.small": "__version__=torchvision_version"},
+    "torchvision.datasets": {unsupported("pip install --no-deps torchvision"): "KMNIST"},
+    "torchvision.ops": {"_compat.layers": "FrozenBatchNorm2d"},
+    "torchvision.ops.misc": {"_compat.layers": "FrozenBatchNorm2d"},
+}  # fmt: skip
+
+MODULES = {*HOMES, *_ADDED}
+
+
+@functools.cache
+def listed(path: str) -> dict[str, tuple[Any, str]]:
+    """The names that are added to a module, each with where it comes from and its name there."""
+    parent = path.rpartition(".")[0].replace("torchvision", "vision").removeprefix("torch.")
+    table = {parent: HOMES.get(path, ""), **_ADDED.get(path, {})}
+    entries = [(origin, *entry.partition("=")) for origin, each in table.items() for entry in each.split()]
+    return {name: (origin, other or name) for origin, name, _, other in entries}
+
+
+def provide(path: str, name: str) -> Any:
+    """The value of a listed name."""
+    origin, original = listed(path)[name]
+    if callable(origin):
+        return origin(f"{path}.{name}")
+    return getattr(importlib.import_module(f"microdl.{origin}".rstrip(".")), original)

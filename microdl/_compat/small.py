@@ -1,0 +1,167 @@
+"""The functions and types of a few lines each that `names.py` hands out."""
+
+import contextlib
+import enum
+import os
+import typing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Dict, Final, List, Optional, Tuple, Union  # noqa: F401, UP035
+
+import numpy as np
+
+import microdl
+from microdl import Tensor, nn
+from microdl._compat.version import VERSIONS, TorchVersion
+from microdl._device import DeviceLike
+from microdl._tree import leaves_of, matching_leaves
+
+torch_version, torchvision_version = TorchVersion(VERSIONS["torch"]), VERSIONS["torchvision"]
+
+# For annotations
+size_t, ratio_t = int | tuple[int, ...], float | tuple[float, ...]
+Device, Number, Shape = DeviceLike | None, int | float | bool, Sequence[int]
+BroadcastingList1 = BroadcastingList2 = BroadcastingList3 = list
+SDPBackend = enum.Enum("SDPBackend", ["MATH", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
+DisableTorchFunctionSubclass = contextlib.nullcontext
+
+
+class ScriptModule(nn.Module):
+    """A plain Module, as nothing is compiled."""
+
+
+class TracerWarning(Warning):
+    """Never given."""
+
+
+def annotate(the_type: Any, the_value: Any) -> Any:
+    """The value."""
+    return the_value
+
+
+def Attribute(value: Any, type: Any) -> Any:
+    """The value."""
+    return value
+
+
+def is_instance(obj: Any, target_type: Any) -> bool:
+    """`isinstance` that also takes such types as `list[Tensor]`."""
+    origin, parts = typing.get_origin(target_type), typing.get_args(target_type)
+    if origin is None or not parts:
+        return isinstance(obj, target_type)
+    if origin not in (list, tuple, dict):  # a union
+        return any(is_instance(obj, part) for part in parts)
+    if not isinstance(obj, origin):
+        return False
+    if origin is tuple and ... not in parts:
+        return len(obj) == len(parts) and all(map(is_instance, obj, parts))
+    values = obj.values() if origin is dict else ()
+    return all(is_instance(each, parts[0]) for each in obj) and all(is_instance(each, parts[1]) for each in values)
+
+
+def _assert(condition: Any, message: str) -> None:
+    if not condition:
+        raise AssertionError(message)
+
+
+def _check(cond: Any, message: Callable[[], str] | None = None) -> None:
+    if not cond:
+        raise RuntimeError(message() if message else "torch._check was given a false condition")
+
+
+def get_default_device() -> microdl.device:
+    """The CPU."""
+    return microdl.device("cpu")
+
+
+def set_default_device(device: DeviceLike | None) -> None:
+    """Accept the CPU, which is always the default."""
+    if device is not None and microdl.device(device).type != "cpu":
+        raise NotImplementedError(f"microdl's default device is always the CPU: pass device={device!r}, or call .to()")
+
+
+def set_default_tensor_type(t: Any) -> None:
+    """`set_default_dtype`, from a type such as `FloatTensor` or its name."""
+    example = microdl.empty(0).type(t)
+    set_default_device(example.device)
+    microdl.set_default_dtype(example.dtype)
+
+
+def scalar_tensor(s: float, *, dtype: microdl.dtype | None = None, device: DeviceLike | None = None) -> Tensor:
+    """A 0-d tensor, of the default dtype even for an integer."""
+    return microdl.tensor(s, dtype=dtype or microdl.get_default_dtype(), device=device)
+
+
+def frombuffer(buffer: Any, *, dtype: microdl.dtype, count: int = -1, offset: int = 0) -> Tensor:
+    """A vector over the memory of a buffer, or over a copy if that cannot be written."""
+    return microdl.from_numpy(np.require(np.frombuffer(buffer, dtype.numpy, count, offset), requirements=["A", "W"]))
+
+
+def asarray(obj: Any, *, dtype: Any = None, device: DeviceLike | None = None, copy: bool | None = None) -> Tensor:
+    """`as_tensor` that also reads buffers."""
+    if isinstance(obj, (bytes, bytearray, memoryview)):
+        obj = frombuffer(obj, dtype=dtype or microdl.get_default_dtype())
+    tensor = microdl.as_tensor(obj, dtype=dtype, device=device)
+    return tensor.clone() if copy else tensor
+
+
+class UntypedStorage:
+    """Only what the safetensors package calls."""
+
+    @staticmethod
+    def from_file(filename: str | os.PathLike[str], shared: bool = False, nbytes: int = 0) -> memoryview:
+        """The file's bytes, mapped into memory. Unless `shared`, writes do not reach the file."""
+        return np.memmap(filename, np.uint8, "r+" if shared else "c", shape=(nbytes,)).data
+
+
+def data_parallel(
+    module: nn.Module, inputs: Any, device_ids: Any = None, output_device: Any = None, dim: int = 0,
+    module_kwargs: Mapping[str, Any] | None = None,
+) -> Any:  # fmt: skip
+    """Call the module, on its one device."""
+    return module(*inputs if isinstance(inputs, tuple) else (inputs,), **module_kwargs or {})
+
+
+@contextlib.contextmanager
+def fork_rng(devices: Any = None, enabled: bool = True, device_type: str = "cuda") -> Iterator[None]:
+    """Put the random stream back after the block. One stream serves every device."""
+    state = microdl.get_rng_state()
+    try:
+        yield
+    finally:
+        if enabled:
+            microdl.set_rng_state(state)
+
+
+_TOLERANCES = {"float16": (1e-3, 1e-5), "bfloat16": (1.6e-2, 1e-5), "float32": (1.3e-6, 1e-5), "float64": (1e-7, 1e-7)}
+
+
+def assert_close(
+    actual: Any, expected: Any, *, rtol: float | None = None, atol: float | None = None, equal_nan: bool = False,
+    check_device: bool = True, check_dtype: bool = True, msg: str | Callable[[str], str] | None = None,
+) -> None:  # fmt: skip
+    """Raise an AssertionError unless two tensors, or containers of them, have the same shapes and close values."""
+    if (rtol is None) != (atol is None):
+        raise ValueError("assert_close needs both rtol and atol, or neither")
+    try:
+        try:
+            pairs = zip(leaves_of(actual), matching_leaves("expected", actual, expected), strict=True)
+        except RuntimeError as error:
+            raise AssertionError(error) from None
+        for pair in pairs:
+            if pair[0] is None and pair[1] is None:
+                continue
+            found, wanted = (
+                each.detach() if microdl.is_tensor(each) else microdl.tensor(np.array(each)) for each in pair
+            )
+            for attribute, checked in {"shape": True, "dtype": check_dtype, "device": check_device}.items():
+                one, other = getattr(found, attribute), getattr(wanted, attribute)
+                _assert(not checked or one == other, f"the {attribute} is {one}, not {other}")
+            usual = max(_TOLERANCES.get(each.dtype.name, (0, 0)) for each in (found, wanted))
+            common = microdl.promote_types(found.dtype, wanted.dtype)
+            arrays: Any = [
+                (each.double() if common.is_floating_point else each).cpu().numpy() for each in (found, wanted)
+            ]
+            limits: Any = usual if rtol is None else (rtol, atol)
+            np.testing.assert_allclose(arrays[0], arrays[1], limits[0], limits[1], equal_nan)
+    except AssertionError as error:
+        raise AssertionError(msg(str(error)) if callable(msg) else msg or str(error)) from None
