@@ -26,5 +26,5 @@ class Beta(Distribution):
             self._require(each > 0, "positive concentrations", each)
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        pair = (each.double().numpy(force=True) for each in (self.concentration1, self.concentration0))
-        return self.mean.new_tensor(default_generator._numpy.beta(*pair, size=self._extended_shape(sample_shape)))
+        first, second = (each.double().numpy(force=True) for each in (self.concentration1, self.concentration0))
+        return self.mean.new_tensor(default_generator._numpy.beta(first, second, self._extended_shape(sample_shape)))

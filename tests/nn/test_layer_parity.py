@@ -130,6 +130,12 @@ rows("SoftMarginLoss", (5,), SIGNS.astype(np.int64), reduction=REDUCTIONS)
 rows("MarginRankingLoss", (5,), (5,), SIGNS, margin=[0.0, 0.5], reduction=REDUCTIONS)
 rows("CosineEmbeddingLoss", MATRIX, MATRIX, SIGNS.astype(np.int64), margin=[0.0, -0.5], reduction=REDUCTIONS)
 rows("TripletMarginLoss", MATRIX, MATRIX, MATRIX, p=[1.0, 2.0], swap=BOTH, reduction=REDUCTIONS)
+rows("PoissonNLLLoss", MATRIX, rng.uniform(0, 4, MATRIX), full=BOTH, reduction=REDUCTIONS)
+rows("PoissonNLLLoss", *rng.uniform(0.1, 4, (2, *MATRIX)), log_input=[False], eps=[0.1])
+for shape in (MATRIX, MATRIX[:1], (MATRIX[0], 1)):
+    rows("GaussianNLLLoss", MATRIX, MATRIX, rng.uniform(0, 2, shape), full=BOTH, eps=[0.7], reduction=["mean", "none"])
+LABELS, LENGTHS = np.array([[1, 1, 2], [3, 0, 0], [2, 3, 2]]), np.array([[6, 4, 2], [3, 1, 3]])
+rows("CTCLoss", (6, 3, 4), LABELS, *LENGTHS, zero_infinity=[True], reduction=REDUCTIONS)
 
 
 def observe(fw, name, args, options, arrays, dtype, device="cpu"):

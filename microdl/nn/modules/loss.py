@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from microdl._tensor import Tensor
 from microdl.nn import functional as F
 from microdl.nn.functional._loss import reduction_of
@@ -173,3 +175,38 @@ class TripletMarginLoss(_Loss, function=F.triplet_margin_loss):
 
     def forward(self, anchor: Tensor, positive: Tensor, negative: Tensor) -> Tensor:  # type: ignore[override]
         return self._function(anchor, positive, negative, **self._options())
+
+
+class PoissonNLLLoss(_Loss, function=F.poisson_nll_loss):
+    """The negative log-likelihood of counts, given their predicted rates or, with `log_input`, the logarithms."""
+
+    def __init__(
+        self, log_input: bool = True, full: bool = False, size_average: bool | None = None, eps: float = 1e-8,
+        reduce: bool | None = None, reduction: str = "mean",
+    ) -> None:  # fmt: skip
+        super().__init__(size_average, reduce, reduction)
+        self._keep(log_input=log_input, full=full, eps=eps)
+
+
+class GaussianNLLLoss(_Loss, function=F.gaussian_nll_loss):
+    """The negative log-likelihood of targets, given their predicted means and variances."""
+
+    def __init__(self, *, full: bool = False, eps: float = 1e-6, reduction: str = "mean") -> None:
+        super().__init__(reduction=reduction)
+        self._keep(full=full, eps=eps)
+
+    def forward(self, input: Tensor, target: Tensor, var: Tensor | float) -> Tensor:  # type: ignore[override]
+        return self._function(input, target, var, **self._options())
+
+
+class CTCLoss(_Loss, function=F.ctc_loss):
+    """The loss of reading a sequence of labels, such as a line of text, when their positions are not known."""
+
+    def __init__(self, blank: int = 0, reduction: str = "mean", zero_infinity: bool = False) -> None:
+        super().__init__(reduction=reduction)
+        self._keep(blank=blank, zero_infinity=zero_infinity)
+
+    def forward(  # type: ignore[override]
+        self, log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any
+    ) -> Tensor:
+        return self._function(log_probs, targets, input_lengths, target_lengths, **self._options())

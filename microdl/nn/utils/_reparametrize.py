@@ -19,6 +19,8 @@ from microdl.nn.utils.parametrize import Layer
 class _Recomputed(Tensor):
     """A weight that the next `forward` replaces. So a copy of the layer does without its history."""
 
+    __torch_function__ = getattr(Parameter, "__torch_function__", None)  # what is computed from it is a plain Tensor
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.detach().clone()
 

@@ -99,7 +99,7 @@ def _computed(name: str) -> property:
 
 
 @functools.cache
-def _class_with(base: type[Module], names: tuple[str, ...]) -> type[Module]:
+def _class_with(base: type, names: tuple[str, ...]) -> Any:
     """The subclass in which `names` are properties. It never changes, so copies of a layer can share it."""
 
     def reduce(module: Module, protocol: int) -> tuple[Any, ...]:
@@ -109,7 +109,7 @@ def _class_with(base: type[Module], names: tuple[str, ...]) -> type[Module]:
     return type(f"Parametrized{base.__name__}", (base,), members) if names else base
 
 
-def _blank(base: type[Module], names: tuple[str, ...]) -> Module:
+def _blank(base: type, names: tuple[str, ...]) -> Module:
     """For unpickling, which cannot find the class by name."""
     return object.__new__(_class_with(base, names))
 
@@ -120,7 +120,7 @@ def is_parametrized(module: Module, tensor_name: str | None = None) -> bool:
     return isinstance(registered, ModuleDict) and (tensor_name in registered if tensor_name else len(registered) > 0)
 
 
-def type_before_parametrizations(module: Module) -> type[Module]:
+def type_before_parametrizations(module: Module) -> type:
     """The class that the module had. While it has parametrizations, it belongs to a subclass of that."""
     return type(module).__bases__[0] if is_parametrized(module) else type(module)
 
@@ -146,7 +146,7 @@ def register_parametrization(
     if not is_parametrized(module):
         module.parametrizations = ModuleDict()
     module.parametrizations[tensor_name] = steps
-    module.__class__ = _class_with(base, tuple(module.parametrizations))  # type: ignore[assignment]
+    module.__class__ = _class_with(base, tuple(module.parametrizations))
     return module
 
 
@@ -165,7 +165,7 @@ def remove_parametrizations(module: Layer, tensor_name: str, leave_parametrized:
     else:
         raise ValueError(f"{tensor_name!r} has {steps.ntensors} originals, so it needs leave_parametrized=True")
     del module.parametrizations[tensor_name]
-    module.__class__ = _class_with(base, tuple(module.parametrizations))  # type: ignore[assignment]
+    module.__class__ = _class_with(base, tuple(module.parametrizations))
     if not module.parametrizations:
         del module.parametrizations
     (module.register_parameter if isinstance(plain, Parameter) else module.register_buffer)(tensor_name, plain)

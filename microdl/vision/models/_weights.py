@@ -61,9 +61,20 @@ class Weights:
 class WeightsEnum(enum.Enum):
     """The `Weights` published for one architecture. `DEFAULT` is the most accurate."""
 
-    url = property(lambda self: self.value.url, doc="Where the file is published.")
-    transforms = property(lambda self: self.value.transforms, doc="Makes the transform that prepares a picture.")
-    meta = property(lambda self: self.value.meta, doc="The names of the classes, and the published figures.")
+    @property
+    def url(self) -> str:
+        """Where the file is published."""
+        return self.value.url
+
+    @property
+    def transforms(self) -> Callable[..., Any]:
+        """Makes the transform that prepares a picture."""
+        return self.value.transforms
+
+    @property
+    def meta(self) -> dict[str, Any]:
+        """The names of the classes, and the published figures."""
+        return self.value.meta
 
     @classmethod
     def verify(cls, obj: Any) -> Self | None:
