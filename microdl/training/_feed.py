@@ -10,7 +10,15 @@ from typing import Any
 from microdl._device import device
 from microdl._tensor import Tensor
 from microdl.distributed._job import current_job
-from microdl.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+from microdl.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    Subset,
+)  # fmt: skip
 from microdl.utils.data._seeding import derive_seed
 from microdl.utils.data.dataloader import Part
 
@@ -33,22 +41,20 @@ class _Stream(IterableDataset[Any]):
 class Feed:
     """A DataLoader, or any other iterable of batches, read from a position: a seed, an epoch and a batch number."""
 
-    def __init__(self, data: Iterable[Any], share: bool, exact: bool = False) -> None:
-        """`share` divides the data among the ranks. `exact` avoids the samples that a DistributedSampler repeats."""
+    def __init__(self, data: Iterable[Any], share: bool, exact: bool = False, ordered: bool = False) -> None:
+        """`share` divides the data among the ranks. `exact` takes each sample once, and `ordered` does not shuffle."""
         if isinstance(data, Tensor | Dataset) and not isinstance(data, IterableDataset):
             raise TypeError(f"expected batches, got a {type(data).__name__}: wrap a dataset in a DataLoader")
+        job, self.data = current_job(), data
         if isinstance(data, DataLoader) and type(data).__iter__ is DataLoader.__iter__:
-            loader = data
+            loader = _whole(data, ordered) if exact else data
+            share = share or (exact and isinstance(_batching(data)[0], DistributedSampler))
+        elif ordered and isinstance(data, DataLoader) and _whole(data, ordered) is not data:
+            raise ValueError(f"to predict, build the {type(data).__name__} without shuffle or drop_last")
         else:
             loader = DataLoader(_Stream(data), batch_size=None)
-        job = current_job()
-        if exact and job.size > 1 and isinstance(loader.sampler, DistributedSampler):
-            share = True
-            loader = DataLoader(
-                loader.dataset, loader.batch_size, num_workers=loader.num_workers, collate_fn=loader.collate_fn,
-                worker_init_fn=loader.worker_init_fn,
-            )  # fmt: skip
         self.loader = loader
+        self.source = data.dataset if isinstance(data, DataLoader) else data
         # Ranks whose data differ in length have plainly divided it themselves.
         lengths = job.gather(_length(lambda: len(loader.dataset)), "comparing the data")
         self.shared = share and len(set(lengths)) == 1
@@ -65,10 +71,45 @@ class Feed:
     def parts(self, seed: int, epoch: int = 0, start: int = 0) -> Generator[Part, None, None]:
         """This rank's part of each batch from number `start` on. Closing the generator ends the loader's workers."""
         seed = seed if self.shared else derive_seed(seed, current_job().rank)
+        batch_sampler = getattr(self.data, "batch_sampler", None)
+        stream = self.source if isinstance(self.source, IterableDataset) else None
+        for each in (self.data, stream, batch_sampler, getattr(self.data, "sampler", None)):
+            if set_epoch := getattr(each, "set_epoch", None):
+                set_epoch(epoch)
         with closing(self.loader._steps(seed, epoch, start, self._rank, self._ranks)) as steps:
             for batch, size in steps:
                 ready_made = size and self.loader.batch_sampler is None
                 yield Part(batch, _count_samples(batch) if ready_made else size)
+
+
+def _batching(loader: DataLoader[Any]) -> tuple[Any, int | None, bool]:
+    """The sampler, the batch size and `drop_last`, whether the loader was given them or a BatchSampler was."""
+    batches = loader.batch_sampler
+    if type(batches) is BatchSampler:
+        return batches.sampler, batches.batch_size, batches.drop_last
+    return (loader.sampler if batches is None else None), None, False
+
+
+def _whole(loader: DataLoader[Any], ordered: bool) -> DataLoader[Any]:
+    """The loader, or one like it that drops no sample, repeats none to even out the ranks, and is `ordered`."""
+    sampler, batch_size, drops = _batching(loader)
+    shuffles = type(sampler) is RandomSampler and not sampler.replacement and len(sampler) == len(loader.dataset)
+    plain = isinstance(sampler, DistributedSampler) or (ordered and shuffles)
+    if not (drops or plain):
+        return loader
+    return DataLoader(
+        loader.dataset, batch_size, sampler=None if plain or isinstance(loader.dataset, IterableDataset) else sampler,
+        num_workers=loader.num_workers, collate_fn=loader.collate_fn, timeout=loader.timeout,
+        worker_init_fn=loader.worker_init_fn, multiprocessing_context=loader.multiprocessing_context,
+    )  # fmt: skip
+
+
+def class_numbers(feed: Feed) -> Mapping[str, int]:
+    """The number of each class by its name, if the dataset says."""
+    source = feed.source
+    while isinstance(source, Subset):
+        source = source.dataset
+    return getattr(source, "class_to_idx", None) or {}
 
 
 def steps_per_epoch(data: Iterable[Any], accumulate: int = 1) -> int:

@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from microdl._engine import array_of, wrap
 from microdl._tensor import Tensor
 from microdl.distributed._job import current_job
 
@@ -47,17 +46,17 @@ class Guard:
     @contextmanager
     def keeping(self, tensors: Iterable[Tensor]) -> Iterator[None]:
         """Undo what the block does to `tensors` if a loss, in it or before it, is bad."""
-        copies = [(tensor, array_of(tensor).copy()) for tensor in tensors]
+        copies = [(live, live.clone()) for live in map(Tensor.detach, tensors)]
         try:
             yield
         except NonFiniteError:
-            for tensor, before in copies:
-                tensor.detach().copy_(wrap(before, tensor._backend))
+            for live, before in copies:
+                live.copy_(before)
             raise
         finally:
             if self._failed is not None:
-                for tensor, before in copies:
-                    tensor._backend.xp.copyto(array_of(tensor), before, where=array_of(self._failed.to(tensor.device)))
+                for live, before in copies:
+                    live.copy_(before.where(self._failed.to(live.device), live))
 
     @contextmanager
     def updating(self, parameters: Sequence[Tensor]) -> Iterator[None]:

@@ -1,89 +1,244 @@
-"""Metrics, and averaging them exactly over batches and ranks."""
+"""Metrics of classification and segmentation. Each is a ratio of counts, and counts add up over batches and ranks."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+import copy
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from microdl._engine import array_of
-from microdl._errors import ShapeError
+from microdl._ops.join import stack
 from microdl._tensor import Tensor
-from microdl.distributed._job import current_job
+from microdl.nn.functional._listening import announce
+from microdl.training._plots import plot_confusion
+from microdl.training._readings import Reading, read
 
-Metric = Callable[[Any, Any], Tensor | float]  # (output, target) -> the mean over the batch
-Metrics = Mapping[str, Metric] | Iterable[Metric | str]
-Values = Mapping[str, Tensor | float]
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
-
-def accuracy(output: Tensor, target: Tensor) -> Tensor:
-    """The fraction of right answers among class scores of shape (N, classes, ...).
-
-    `target` holds class numbers, or probabilities shaped like `output`. A single score is a binary logit.
-    """
-    if output.dim() == 1 or output.shape[1] == 1:
-        return ((output > 0) == (target.reshape(output.shape) > 0.5)).double().mean()
-    predicted, labels = output.argmax(1), target.argmax(1) if target.shape == output.shape else target
-    if predicted.shape != labels.shape:
-        raise ShapeError(
-            f"accuracy: scores {tuple(output.shape)} need labels {tuple(predicted.shape)}, got {tuple(target.shape)}"
-        )
-    return (predicted == labels).double().mean()
+Counts = dict[str, tuple[Tensor, Tensor]]  # for each way to read the batches: its counts, and whether it is ruled out
 
 
-def name_metrics(metrics: Metrics) -> dict[str, Metric]:
-    """Each metric under its name: its key in a dict, or else the function's own."""
-    if isinstance(metrics, Mapping):
-        pairs = list(metrics.items())
-    else:
-        functions: list[Any] = [accuracy if metric == "accuracy" else metric for metric in metrics]
-        pairs = [(getattr(function, "__name__", type(function).__name__), function) for function in functions]
-    named: dict[str, Metric] = {}
-    for name, metric in pairs:
-        if not callable(metric):
-            raise TypeError(f"a metric is 'accuracy' or a function of (output, target), got {metric!r}")
-        if name in (*named, "loss", "epoch", "lr", "seconds"):
-            raise ValueError(f"the metric name {name!r} is taken: pass the metrics as a dict with names of your own")
-        named[name] = metric
-    return named
+class Accumulator:
+    """Counts what a metric needs, on the batches' device. A subclass says what to count, and what follows from it."""
 
+    __name__: str
 
-def as_values(values: Any, method: str) -> Values:
-    """What a step `method` returned, as a dict."""
-    if isinstance(values, Tensor):
-        return {"loss": values}
-    if not isinstance(values, Mapping):
-        raise TypeError(f"{method} must return the loss or a dict of values to log, got {type(values).__name__}")
-    return values
+    def __init__(self, *, ignore_index: int | None = None) -> None:
+        self.ignore_index = ignore_index
+        self.reset()
 
+    def reset(self) -> None:
+        """Forget all batches."""
+        self._counts: Counts = {}
 
-class Averages:
-    """Means of per-batch values, weighted by batch size. The sums stay on the device until they are read."""
-
-    def __init__(self, totals: Mapping[str, tuple[float, int]] | None = None) -> None:
-        self._totals: dict[str, tuple[Any, int]] = dict(totals or {})
-
-    def add(self, values: Values, samples: int) -> None:
+    def update(self, output: Tensor, target: Tensor) -> None:
         """Count one batch."""
-        for name, value in values.items():
-            if isinstance(value, Tensor) and value.numel() != 1:
-                raise ShapeError(f"{name} must be one number, its mean over the batch, got shape {tuple(value.shape)}")
-            total, count = self._totals.get(name, (0.0, 0))
-            number = array_of(value).reshape(()).astype(float) if isinstance(value, Tensor) else float(value)
-            self._totals[name] = number * samples + total, count + samples
+        readings = read(type(self).__name__, output, target, self.ignore_index)
+        self._add({view: (self._count(reading), reading.objection) for view, reading in readings.items()})
 
-    def totals(self) -> dict[str, tuple[float, int]]:
-        """This rank's sum and number of samples for each name."""
-        return {name: (float(total), count) for name, (total, count) in self._totals.items()}
+    def compute(self) -> Tensor:
+        """The metric over all batches since `reset`."""
+        for view, (counts, ruled_out) in self._counts.items():
+            if not ruled_out:
+                return self._result(counts.cpu(), view != "classes")
+        raise RuntimeError(f"{type(self).__name__} has seen no data: call update, or evaluate with a Trainer, first")
 
-    def local_means(self) -> dict[str, float]:
-        """The means so far on this rank."""
-        return {name: total / count for name, (total, count) in self.totals().items()}
+    def __call__(self, output: Tensor, target: Tensor) -> Tensor:
+        """Count one batch, and return the metric of that batch alone."""
+        batch = copy.copy(self)
+        batch.reset()
+        batch.update(output, target)
+        self._add(batch._counts)
+        return batch.compute()
 
-    def means(self) -> dict[str, float]:
-        """The means over all ranks, each of which must ask for them."""
-        combined: dict[str, tuple[float, int]] = {}
-        for totals in current_job().gather(self.totals(), "combining metrics"):
-            for name, (total, count) in totals.items():
-                total_so_far, count_so_far = combined.get(name, (0.0, 0))
-                combined[name] = total_so_far + total, count_so_far + count
-        return Averages(combined).local_means()
+    def _add(self, more: Mapping[str, tuple[Tensor, Tensor]]) -> None:
+        for view, (counts, ruled_out) in more.items():
+            if view in self._counts:
+                earlier, already = (each.to(counts.device) for each in self._counts[view])
+                counts, ruled_out = _padded_sum(earlier, counts), already | ruled_out
+            self._counts[view] = counts, ruled_out
+
+    def _count(self, reading: Reading) -> Tensor:
+        raise NotImplementedError
+
+    def _result(self, counts: Tensor, binary: bool) -> Tensor:
+        raise NotImplementedError
+
+
+class Accuracy(Accumulator):
+    """The counts behind `accuracy`."""
+
+    def _count(self, reading: Reading) -> Tensor:
+        return stack([(self._right(reading) & reading.valid).sum(), reading.valid.sum()])
+
+    def _right(self, reading: Reading) -> Tensor:
+        return reading.guess == reading.truth
+
+    def _result(self, counts: Tensor, binary: bool) -> Tensor:
+        return counts[0].double() / counts[1]
+
+
+class Counted(NamedTuple):
+    """Tells the Trainer the counts behind a batch's `value`, so that it adds those up and does not average."""
+
+    value: Tensor
+    accumulator: Accumulator
+
+
+def accuracy(output: Tensor, target: Tensor, *, ignore_index: int | None = None) -> Tensor:
+    """The fraction of right answers, among classes, pixels or yes-or-no labels. Ignored targets are left out.
+
+    `output` holds scores (N, C, ...). `target` holds classes (N, ...), or has the same shape: shares of the classes,
+    or a 0 or 1 for each label.
+    """
+    counter = Accuracy(ignore_index=ignore_index)
+    counter.update(output, target)
+    *narrower, (chosen, _) = counter._counts.values()
+    for counts, ruled_out in reversed(narrower):  # as `compute` chooses, but with no wait for the device
+        chosen = chosen.where(ruled_out, counts)
+    value = counter._result(chosen, False)
+    announce(Counted(value, counter))
+    return value
+
+
+class TopK(Accuracy):
+    """The fraction of targets that are among the `k` highest scores. Its name in the results is "top5", for 5."""
+
+    def __init__(self, k: int = 5, *, ignore_index: int | None = None) -> None:
+        if not isinstance(k, int) or k < 1:
+            raise ValueError(f"TopK needs a positive integer k, got {k!r}")
+        super().__init__(ignore_index=ignore_index)
+        self.k, self.__name__ = k, f"top{k}"
+
+    def _right(self, reading: Reading) -> Tensor:
+        if reading.scores is None:
+            return super()._right(reading)
+        best = reading.scores.topk(min(self.k, reading.scores.shape[1]), 1)[1]
+        return (best == reading.truth).any(1, keepdim=True)
+
+    def _result(self, counts: Tensor, binary: bool) -> Tensor:
+        if binary:
+            raise ValueError("TopK needs scores (N, C, ...) of classes that exclude each other, got yes-or-no labels")
+        return super()._result(counts, binary)
+
+
+class _Score(Accumulator):
+    """A ratio of each class's right guesses, guesses and targets, averaged over the classes."""
+
+    def __init__(self, average: str | None = "macro", *, ignore_index: int | None = None) -> None:
+        if average not in ("macro", "micro", "weighted", "none", None):
+            raise ValueError(
+                f"{type(self).__name__} needs an average of 'macro', 'micro', 'weighted' or None, got {average!r}"
+            )
+        super().__init__(ignore_index=ignore_index)
+        self.average, self.__name__ = average, type(self).__name__.lower()
+
+    def _count(self, reading: Reading) -> Tensor:  # (3, classes or labels)
+        guess, truth, valid = reading[:3]
+        if reading.classes is None:
+            return stack([_per_label(each) for each in (guess & truth, guess, truth)])
+        _check_classes(self, reading)
+        pairs = (truth, valid & (guess == truth)), (guess, valid), (truth, valid)
+        return stack([_histogram(index, counts, reading.classes) for index, counts in pairs])
+
+    def _result(self, counts: Tensor, binary: bool) -> Tensor:
+        right, guessed, actual = counts.double().sum(1, keepdim=True) if self.average == "micro" else counts.double()
+        present = guessed + actual > 0
+        scores = self._ratio(right, guessed, actual).nan_to_num(0)
+        if self.average in ("none", None):
+            return scores.masked_fill(~present, float("nan"))
+        weights = actual if self.average == "weighted" else present.double()
+        return (scores * weights).sum() / weights.sum()
+
+    def _ratio(self, right: Tensor, guessed: Tensor, actual: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class Precision(_Score):
+    """The share of a class's guesses that are right. `average` is as in `F1`."""
+
+    def _ratio(self, right: Tensor, guessed: Tensor, actual: Tensor) -> Tensor:
+        return right / guessed
+
+
+class Recall(_Score):
+    """The share of a class's targets that are found. `average` is as in `F1`."""
+
+    def _ratio(self, right: Tensor, guessed: Tensor, actual: Tensor) -> Tensor:
+        return right / actual
+
+
+class F1(_Score):
+    """The harmonic mean of precision and recall.
+
+    `average` is "macro" (over the classes that are in the targets or the guesses), "weighted" (by their targets),
+    "micro" (of the pooled counts), or None for each class's own. For yes-or-no labels, each label's "yes" is a class.
+    """
+
+    def _ratio(self, right: Tensor, guessed: Tensor, actual: Tensor) -> Tensor:
+        return 2 * right / (guessed + actual)
+
+
+class Dice(F1):
+    """Twice the overlap of guess and target, over the sum of their sizes: the `F1` of pixels."""
+
+
+class IoU(_Score):
+    """The overlap of guess and target, over their union. `average` is as in `F1`."""
+
+    def _ratio(self, right: Tensor, guessed: Tensor, actual: Tensor) -> Tensor:
+        return right / (guessed + actual - right)
+
+
+class ConfusionMatrix(Accumulator):
+    """How often each class (a row) is taken for each class (a column). Several yes-or-no labels give (labels, 2, 2)."""
+
+    def __init__(self, classes: Sequence[str] | None = None, *, ignore_index: int | None = None) -> None:
+        if isinstance(classes, int):
+            raise TypeError(f"ConfusionMatrix takes the classes' names, and finds their number itself; got {classes}")
+        super().__init__(ignore_index=ignore_index)
+        self.classes, self.__name__ = classes, "confusion_matrix"
+
+    def plot(self, path: str | os.PathLike[str] | None = None, classes: Sequence[str] | None = None) -> Figure:
+        """Draw the matrix of the last evaluation, and save the figure to `path` if given. Needs matplotlib."""
+        return plot_confusion(self.compute().numpy(), self.classes if classes is None else classes, path)
+
+    def _count(self, reading: Reading) -> Tensor:
+        guess, truth, valid, _, classes, _ = reading
+        if classes is None:
+            cells = [_per_label(row & column) for row in (valid & ~truth, truth) for column in (~guess, guess)]
+            return stack(cells, 1).reshape(-1, 2, 2)
+        _check_classes(self, reading)
+        return _histogram(truth * classes + guess, valid, classes**2).reshape(classes, classes)
+
+    def _result(self, counts: Tensor, binary: bool) -> Tensor:
+        return (counts.squeeze(0) if binary else counts).clone()
+
+
+def _per_label(flags: Tensor) -> Tensor:
+    return flags.sum([0, *range(2, flags.dim())])
+
+
+def _histogram(index: Tensor, counts: Tensor, size: int) -> Tensor:
+    return index.new_zeros(size).index_add_(0, index.reshape(-1), counts.long().reshape(-1))
+
+
+def _check_classes(metric: Accumulator, reading: Reading) -> None:
+    truth, classes = reading.truth, reading.classes or 0
+    if not truth.is_cuda and truth.numel() and (largest := int(truth.max())) >= classes:  # a GPU's index_add checks
+        raise IndexError(
+            f"{type(metric).__name__}: {classes} classes need targets from 0 to {classes - 1}, got {largest}. "
+            f"To leave those out, pass ignore_index={largest}"
+        )
+
+
+def _padded_sum(first: Tensor, second: Tensor) -> Tensor:
+    """The sum of counts, one of which may know more classes: an output that holds classes does not say how many."""
+    if first.shape == second.shape:
+        return first + second
+    total = first.new_zeros([max(sizes) for sizes in zip(first.shape, second.shape, strict=True)])
+    for counts in (first, second):
+        corner: Any = tuple(slice(size) for size in counts.shape)
+        total[corner] += counts
+    return total

@@ -1,8 +1,9 @@
-"""Showing how an epoch is going: a bar on a terminal, and plain lines in a log file."""
+"""Showing how an epoch is going: a bar on a terminal or in a notebook, and plain lines in a log file."""
 
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -12,9 +13,15 @@ _BAR_SECONDS = 0.25  # reading the means waits for the device, so it is not done
 _LOG_SECONDS = 60.0
 
 
-def describe(values: Mapping[str, float]) -> str:
-    """The values on one line."""
-    return "  ".join(f"{name} {value:.4g}" for name, value in values.items())
+def describe(values: Mapping[str, Any]) -> str:
+    """The values that are single numbers, on one line."""
+    return "  ".join(f"{name} {value:.4g}" for name, value in values.items() if isinstance(value, int | float))
+
+
+def notebook() -> Any:
+    """The shell of the Jupyter kernel that this runs in, or None."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    return shell if hasattr(shell, "kernel") else None
 
 
 def print_clear_of_bars(*values: object) -> None:
@@ -25,7 +32,7 @@ def print_clear_of_bars(*values: object) -> None:
 
 @functools.cache
 def _bar_class() -> Any:
-    from tqdm.auto import tqdm
+    from tqdm import tqdm  # its bar of text needs no widgets in a notebook
 
     tqdm.monitor_interval = 0  # its thread would make forking the loader's workers unsafe
     # From Python 3.14 on, tqdm's own lock starts a helper process, which outlives the script.
@@ -36,9 +43,11 @@ class Progress:
     """One pass over the data."""
 
     def __init__(self, title: str, total: int | None, done: int, shown: bool) -> None:
+        in_notebook = notebook() is not None
         self._bar = _bar_class()(
-            desc=title, total=total, initial=done, leave=False, dynamic_ncols=True, miniters=1,
-            disable=None if shown else True,  # None: unless stderr is a terminal
+            desc=title, total=total, initial=done, leave=False, miniters=1,
+            file=sys.stdout if in_notebook else None, ncols=110 if in_notebook else None, dynamic_ncols=not in_notebook,
+            disable=not shown or (False if in_notebook else None),  # None: unless stderr is a terminal
             bar_format="{l_bar}{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]" if total else None,
         )  # fmt: skip
         self._title, self._total, self._done, self._shown = title, total, done, shown

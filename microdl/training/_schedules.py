@@ -3,46 +3,93 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from microdl.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
+from microdl.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
+
+if TYPE_CHECKING:
+    from microdl.training._trainer import Trainer
+
+_LENGTHS = ("total_steps", "T_max", "total_iters")  # what schedules that come to an end call their length
+_MARGIN = 10  # a schedule that outlasts a fit by fewer epochs is taken to span several
 
 
 class Schedules:
     """The Trainer's schedulers, each stepped as it needs."""
 
-    def __init__(self, schedulers: Sequence[LRScheduler], interval: str | None) -> None:
-        if interval not in (None, "step", "epoch"):
-            raise ValueError(f"scheduler_interval must be 'step', 'epoch' or None, got {interval!r}")
-        self._per_step: list[Any] = []
-        self._per_epoch: list[Any] = []
-        for scheduler in schedulers:
-            wanted = interval == "step" if interval else getattr(scheduler, "_per_batch", False)
-            per_step = wanted and not isinstance(scheduler, ReduceLROnPlateau)
-            (self._per_step if per_step else self._per_epoch).append(scheduler)
-        # The lengths as the script gives them, which loading a checkpoint overwrites.
-        self._cycles = {each: each.total_steps for each in self._per_step if isinstance(each, OneCycleLR)}
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._planned: dict[Any, tuple[str, int]] = {}
 
-    def fit_cycles(self, batches: int, steps: int, accumulate: int, epochs: int) -> None:
-        """Shorten each one-cycle schedule that was sized for one process, or by the batch, to the steps of this run."""
-        for cycle, planned in self._cycles.items():
-            oversized = planned in (epochs * batches, epochs * math.ceil(batches / accumulate))
-            total_steps = epochs * steps if oversized else planned
-            if total_steps != cycle.total_steps and total_steps >= cycle.last_epoch:
-                cycle.total_steps = total_steps
-                cycle.step(cycle.last_epoch)
+    def note_lengths(self) -> None:
+        """Remember the lengths as the script gives them, which loading a checkpoint overwrites."""
+        for scheduler in self._trainer.schedulers:
+            for name in _LENGTHS:
+                if type(scheduler).__module__.startswith("microdl.") and hasattr(scheduler, name):
+                    self._planned.setdefault(scheduler, (name, getattr(scheduler, name)))
+
+    def check(self, batches: int, steps: int, epochs: int) -> None:
+        """Speak up about a schedule that is stepped by the epoch, but whose length looks like a number of steps."""
+        for scheduler in self._stepped(by_step=False) if self._trainer.scheduler_interval is None else ():
+            length = _length(scheduler)
+            if length and not scheduler.last_epoch and epochs + _MARGIN <= length <= epochs * batches:
+                message = (
+                    f"{type(scheduler).__name__} takes {length} steps, but is stepped once in each of {epochs} epochs. "
+                    f"If that counts the optimizer's steps, pass scheduler_interval='step'; if epochs, pass 'epoch'"
+                )
+                if length in (epochs * batches, epochs * steps):
+                    raise ValueError(message)
+                warnings.warn(message, stacklevel=4)
+
+    def fit_lengths(self, batches: int, steps: int, epochs: int) -> None:
+        """Shorten each schedule that was sized for one process, or by the batch, to the steps of this run."""
+        oversized = (epochs * batches, epochs * math.ceil(batches / self._trainer.accumulate))
+        for scheduler in self._stepped(by_step=True):
+            if scheduler in self._planned:
+                name, planned = self._planned[scheduler]
+                length = epochs * steps if planned in oversized else planned
+                if length != getattr(scheduler, name) and length >= scheduler.last_epoch:
+                    setattr(scheduler, name, length)
+                    if scheduler.last_epoch or isinstance(scheduler, OneCycleLR):
+                        scheduler.step(scheduler.last_epoch)
+            elif steps != batches and not scheduler.last_epoch and _length(scheduler) == epochs * batches:
+                raise ValueError(
+                    f"{type(scheduler).__name__} takes {epochs * batches} steps, but with accumulation or ranks this "
+                    f"run has {epochs * steps}: size it with microdl.training.steps_per_epoch"
+                )
 
     def after_step(self) -> None:
-        for scheduler in self._per_step:
+        for scheduler in self._stepped(by_step=True):
             scheduler.step()
 
     def after_epoch(self, results: Mapping[str, float], metrics: Sequence[str]) -> None:
-        for scheduler in self._per_epoch:
+        for scheduler in self._stepped(by_step=False):
             if not isinstance(scheduler, ReduceLROnPlateau):
                 scheduler.step()
                 continue
             name = "loss" if scheduler.mode == "min" else next(iter(metrics), "a metric")
-            if (value := results.get(f"val_{name}", results.get(name))) is None:
-                raise ValueError(f"ReduceLROnPlateau(mode={scheduler.mode!r}) watches {name}, but got {list(results)}")
+            if not isinstance(value := results.get(f"val_{name}", results.get(name)), int | float):
+                numbers = [key for key, result in results.items() if isinstance(result, int | float)]
+                raise ValueError(f"ReduceLROnPlateau(mode={scheduler.mode!r}) watches {name}, but got {numbers}")
             scheduler.step(value)
+
+    def _stepped(self, by_step: bool) -> list[Any]:
+        return [scheduler for scheduler in self._trainer.schedulers if self._by_step(scheduler) == by_step]
+
+    def _by_step(self, scheduler: Any) -> bool:
+        interval = self._trainer.scheduler_interval
+        wanted = interval == "step" if interval else getattr(scheduler, "_per_batch", False)
+        return wanted and not isinstance(scheduler, ReduceLROnPlateau)
+
+
+def _length(scheduler: Any) -> int:
+    """How many steps the schedule takes to end, or to make its one period or its last drop; 0 if that is unknown."""
+    if parts := getattr(scheduler, "_schedulers", None):
+        milestones = getattr(scheduler, "_milestones", None)
+        return milestones[-1] + _length(parts[-1]) if milestones else max(map(_length, parts))
+    if not type(scheduler).__module__.startswith("microdl."):
+        return 0
+    lengths = (getattr(scheduler, name, 0) for name in (*_LENGTHS, "T_0", "step_size", "anneal_epochs"))
+    return max(*lengths, *getattr(scheduler, "milestones", ()))

@@ -6,12 +6,21 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
+
+from microdl.distributed._job import current_job
 
 _ECHO_SECONDS = 0.5  # wrappers such as `timeout` deliver one signal twice
+_STALL_SECONDS = 1.0  # how long after a signal the loader may still take
+
+_Result = TypeVar("_Result")
+
+
+class _Stalled(BaseException):
+    """Ends a wait for data. It is no Exception, so that a dataset's own handlers let it through."""
 
 
 class Signals:
@@ -20,23 +29,43 @@ class Signals:
     def __init__(self) -> None:
         self.received = 0
         self._handlers: dict[int, Any] = {}
+        self._timer: threading.Timer | None = None
+        self._waiting = self._reminded = False
 
     @contextmanager
-    def held(self) -> Iterator[None]:
-        """Hold signals for the block. Only the main thread can, and an ignored signal stays ignored."""
+    def held(self, to_save: bool) -> Iterator[None]:
+        """Hold signals for the block. Only the main thread can, and an ignored signal stays ignored.
+
+        With nothing `to_save`, only a lone process's plain Ctrl-C is held, so that it leaves no step half taken.
+        """
         self._process = os.getpid()
-        if threading.current_thread() is threading.main_thread():
+        if threading.current_thread() is threading.main_thread() and (to_save or current_job().size == 1):
             for number in (signal.SIGINT, signal.SIGTERM):
-                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                handler = signal.getsignal(number)
+                if handler not in (signal.SIG_IGN, None) if to_save else handler is signal.default_int_handler:
                     self._handlers[number] = signal.signal(number, self._note)
         try:
             yield
             if self.received:  # it came after the last step
                 self.deliver(self.received)
         finally:
+            if self._timer is not None:
+                self._timer.cancel()
+                self._timer.join()
             for number_held, handler in self._handlers.items():
                 signal.signal(number_held, handler)
-            self.received, self._handlers = 0, {}
+            self.received, self._handlers, self._timer, self._reminded = 0, {}, None, False
+
+    def unless_received(self, wait: Callable[[], _Result]) -> _Result | None:
+        """What `wait` returns, or None if a signal has come already, or comes while it stalls."""
+        try:
+            try:
+                self._waiting = True
+                return None if self.received else wait()
+            finally:
+                self._waiting = False
+        except _Stalled:
+            return None
 
     def deliver(self, number: int) -> NoReturn:
         """Call the handler that the script had set, then end the run."""
@@ -50,5 +79,18 @@ class Signals:
             signal.raise_signal(number)
         elif not self.received:
             self.received, self._received_at = number, time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() - self._received_at > _ECHO_SECONDS:
-            raise KeyboardInterrupt
+            self._timer = threading.Timer(_STALL_SECONDS, self._remind)
+            self._timer.start()
+        elif time.monotonic() - self._received_at > _ECHO_SECONDS:
+            is_reminder, self._reminded = self._reminded, False
+            if self._waiting:
+                self._waiting = False
+                raise _Stalled
+            if number == signal.SIGINT and not is_reminder:
+                raise KeyboardInterrupt
+
+    def _remind(self) -> None:
+        """Send the signal again, since only its handler can end a wait in the main thread."""
+        if self._waiting:
+            self._reminded = True
+            signal.pthread_kill(threading.main_thread().ident or 0, self.received)

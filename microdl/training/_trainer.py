@@ -2,46 +2,54 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
-import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from microdl._device import DeviceLike
 from microdl._engine import enable_grad
-from microdl._ops.random import get_rng_state, manual_seed, set_rng_state
+from microdl._ops.random import get_rng_state, set_rng_state
 from microdl._tensor import Tensor
 from microdl.distributed._job import current_job
 from microdl.distributed._tensors import broadcast_tensors
 from microdl.nn.modules.module import Module
 from microdl.optim import Optimizer
 from microdl.optim.lr_scheduler import LRScheduler
+from microdl.training import _checks, _resuming
 from microdl.training._callbacks import Callback
-from microdl.training._checkpoint import Checkpoint, Position
+from microdl.training._checkpoint import Checkpoint
 from microdl.training._evaluator import Evaluator
-from microdl.training._feed import WHY_EMPTY, Feed, moved, never_idle
-from microdl.training._guard import Guard, NonFiniteError
+from microdl.training._events import Events
+from microdl.training._feed import WHY_EMPTY, Feed, class_numbers, moved, never_idle
+from microdl.training._guard import Guard
 from microdl.training._history import History
-from microdl.training._metrics import Averages, Metrics, Values, as_values
+from microdl.training._identity import DataMark
 from microdl.training._progress import Progress, describe, print_clear_of_bars
+from microdl.training._rate_finder import RateCurve, find_rate
 from microdl.training._schedules import Schedules
+from microdl.training._signals import Signals
+from microdl.training._state import Position, capture, load_the_rest
 from microdl.training._stepping import Step
-from microdl.utils.data._seeding import derive_seed, random_state, set_random_state
+from microdl.training._tally import Metrics, Sums, Tally, Values, as_values
+from microdl.utils.data._seeding import random_state, set_random_state
 from microdl.utils.data.dataloader import Part
 
 
 class Trainer(Evaluator):
-    """Trains a model, in one process or on every rank of an MPI job.
+    """Trains a model, in one process or on every rank of an MPI job. Each argument is an attribute that can be set.
 
     Args:
         model: the network. For several, as in a GAN, pass an `nn.ModuleDict` and override `train_step`.
         optimizer: one optimizer, or a list of them.
         loss_fn: maps (output, target) to the mean loss of a batch.
         scheduler: one scheduler, or a list. `OneCycleLR` and `CyclicLR` step with the optimizer, the rest each epoch.
-        metrics: functions from (output, target) to a mean over the batch, in a list or in a dict by name.
+        metrics: in a list or a dict by name: objects with `update`, `compute` and `reset`, such as `F1()`, and
+            functions from (output, target) to a mean over the batch, such as `accuracy`.
         callbacks: `Callback` objects, run in order.
         device: where the model and the batches go; by default, where the model is.
         checkpoint_dir: save here after every epoch and on Ctrl-C or SIGTERM, and resume from here.
@@ -51,6 +59,8 @@ class Trainer(Evaluator):
         share_data: under MPI, divide the data among the ranks. Pass False if each rank loads its own.
         progress: show a bar, and a line for each epoch.
     """
+
+    _checkpoint: Checkpoint | None = None
 
     def __init__(
         self,
@@ -69,24 +79,55 @@ class Trainer(Evaluator):
         share_data: bool = True,
         progress: bool = True,
     ) -> None:
-        if not isinstance(accumulate, int) or accumulate < 1:
-            raise ValueError(f"accumulate must be a positive integer, got {accumulate!r}")
-        if clip_grad_norm is not None and not clip_grad_norm > 0:
-            raise ValueError(f"clip_grad_norm must be positive, got {clip_grad_norm!r}")
         super().__init__(model, loss_fn, metrics, device, share_data, progress)
         self.optimizers: list[Optimizer] = _listed(optimizer)
         self.schedulers: list[LRScheduler] = _listed(scheduler)
-        self.callbacks = list(callbacks or ())
+        self.callbacks: list[Callback] = _listed(callbacks)
+        self.clip_grad_norm, self.accumulate, self.scheduler_interval = clip_grad_norm, accumulate, scheduler_interval
         self.history = History()
+        _checks.check_options(self)
 
-        self._clip_grad_norm, self._accumulate = clip_grad_norm, accumulate
-        self._schedules = Schedules(self.schedulers, scheduler_interval)
-        self._checkpoint = None if checkpoint_dir is None else Checkpoint(checkpoint_dir)
-        self._position, self._averages = Position(), Averages()
-        self._fits = 0  # calls of `fit` that have returned
+        self._events, self._schedules, self._guard, self._signals = Events(self), Schedules(self), Guard(), Signals()
+        self._position, self._fits = Position(), 0  # calls of `fit` that have returned
         self._step: Step | None = None
-        self._guard = Guard()
+        self._last_step = Sums(), math.nan
+        self._steps_work = type(self).train_step is Trainer.train_step  # or an epoch must show that they do
+        self._finite_buffers = _checks.FiniteBuffers(self.model)
+        self._evaluated_first, self._replays_exactly = False, True
         self._copy_model()
+        self.checkpoint_dir = checkpoint_dir
+
+    @property
+    def optimizer(self) -> Any:
+        """The optimizer, or the list if there are several. `optimizers` is always a list."""
+        return self.optimizers[0] if len(self.optimizers) == 1 else self.optimizers or None
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Optimizer | Sequence[Optimizer] | None) -> None:
+        self.optimizers = _listed(optimizer)
+
+    @property
+    def scheduler(self) -> Any:
+        """The scheduler, or the list if there are several. `schedulers` is always a list."""
+        return self.schedulers[0] if len(self.schedulers) == 1 else self.schedulers or None
+
+    @scheduler.setter
+    def scheduler(self, scheduler: LRScheduler | Sequence[LRScheduler] | None) -> None:
+        self.schedulers = _listed(scheduler)
+
+    @property
+    def checkpoint_dir(self) -> Path | None:
+        """Where checkpoints go."""
+        return None if self._checkpoint is None else self._checkpoint.directory
+
+    @checkpoint_dir.setter
+    def checkpoint_dir(self, directory: str | os.PathLike[str] | None) -> None:
+        if self._events.fitting:
+            raise RuntimeError("checkpoint_dir cannot be set during fit")
+        checkpoint = None if directory is None else Checkpoint(directory)
+        if checkpoint is None or self._checkpoint is None or checkpoint.path != self._checkpoint.path:
+            self._checkpoint = checkpoint
+            self._fresh_weights = _resuming.mark_fresh(self)
 
     # What a subclass overrides, and what it and the callbacks call
 
@@ -94,7 +135,7 @@ class Trainer(Evaluator):
         """Learn from one batch by calling `optimize`, and return the values to log: each a mean over the batch."""
         if self.loss_fn is None:
             raise TypeError("to train, the Trainer needs a loss_fn, or a subclass that overrides train_step")
-        values = self._measure(batch)
+        values = self._loss_and_metrics(batch)
         self.optimize(values["loss"])
         return values
 
@@ -118,6 +159,12 @@ class Trainer(Evaluator):
         """The number of optimizer steps finished."""
         return self._position.step
 
+    @property
+    def step_results(self) -> dict[str, float]:
+        """The last step's loss, its other values, and as "lr" its rate. On a GPU, reading it waits for the step."""
+        sums, rate = self._last_step
+        return sums.means() | {"lr": rate}
+
     def stop(self) -> None:
         """Make the present epoch the last of this `fit`."""
         self._position.stopped = True
@@ -137,161 +184,188 @@ class Trainer(Evaluator):
         """
         if not isinstance(epochs, int) or epochs < 0:
             raise ValueError(f"epochs must be a non-negative integer, got {epochs!r}")
-        if not self.optimizers:
-            raise TypeError("to train, the Trainer needs an optimizer")
-        feed = Feed(train, self._share_data)
-        val_feed = None if val is None else Feed(val, self._share_data, exact=True)
-        last_epoch = self._begin(feed, epochs)
-        if not self.model.training:  # otherwise, layers that the user put in eval mode stay so
-            self.model.train()
+        _checks.check_ready(self)
+        feed = Feed(train, self.share_data)
+        self._class_numbers = class_numbers(feed)
+        val_feed = None if val is None else self._checked_classes(Feed(val, self.share_data, exact=True))
+        steps = feed.steps(self.accumulate) if epochs else None
+        self._schedules.note_lengths()
+        if steps:
+            self._schedules.check(len(feed.loader), steps, epochs)
+        self._modes.note()
+        self._modes.train()
 
         with ExitStack() as stack:
-            if self._checkpoint is not None:
-                stack.enter_context(self._signals.held())
-            self._notify("on_fit_start")
-            while self.epoch < last_epoch and (self._position.batch or not self._position.stopped):
-                title = f"epoch {self.epoch + 1}/{last_epoch}"
-                speed = self._train_epoch(feed, title)
-                self._finish_epoch(val_feed, title, speed)
-        self._notify("on_fit_end")
-        self._fits += 1
-        if current_job().size > 1:  # the script goes on as one: with the same model and the same random numbers
-            self._copy_model()
-            set_rng_state(current_job().share(get_rng_state(), "finishing fit"))
+            saved = _resuming.begin(self, feed, DataMark(feed, val_feed), epochs, stack)
+            with self._signals.held(to_save=self._checkpoint is not None):
+                self._events.fit_start(self._position.has_work(epochs))
+                if saved is not None:
+                    load_the_rest(self, saved)
+                    del saved
+                if steps:
+                    self._schedules.fit_lengths(len(feed.loader), steps, epochs)
+                while self._position.has_work(epochs):
+                    title = f"epoch {self.epoch + 1}/{self._position.first_epoch + epochs}"
+                    self._finish_epoch(val_feed, title, self._train_epoch(feed, title))
+                if self._checkpoint is not None and self._checkpoint.latest < self._fits:
+                    self._save()  # a call that trained nothing
+            self._events.fit_end()
+            self._fits, self._epoch_tally = self._fits + 1, None
+            if current_job().size > 1:  # the script goes on as one: with the same model and the same random numbers
+                self._copy_model()
+                set_rng_state(current_job().share(get_rng_state(), "finishing fit"))
         return self.history
 
-    def _begin(self, feed: Feed, epochs: int) -> int:
-        """Take up the position to train from, and return the epoch to end at."""
-        job = current_job()
-        seed, layout = job.share(feed.loader._draw_seed(), "starting fit"), (job.size, feed.batches)
-        if self._position.fit < self._fits:
-            self._position = Position(self._fits, self.epoch, seed, self.epoch, step=self.step, layout=layout)
-            self._copy_model()
-            if job.rank > 0:  # or every rank would draw the same dropout masks and noise
-                manual_seed(derive_seed(seed, job.rank))
-        checkpoint = self._checkpoint if self._checkpoint is not None and self._checkpoint.resume(self) else None
-        position = self._position
-        if position.fit > self._fits:  # the checkpoint is from a later call
-            return 0
-        last_epoch = position.first_epoch + epochs
+    def restore(self, which: str = "last") -> None:
+        """Give the model the "best" weights of `BestModel`, the "average" ones of `EMA`, or the checkpoint's "last".
 
-        if position.batch and position.layout != layout:
-            warnings.warn(
-                "the data or the number of ranks has changed, so the unfinished epoch starts over", stacklevel=3
-            )
-            position.batch, self._averages = 0, Averages()
-        position.layout = layout
-        if (steps := feed.steps(self._accumulate)) and epochs:
-            self._schedules.fit_cycles(len(feed.loader), steps, self._accumulate, epochs)
-        if checkpoint is not None:
-            finished = self.epoch >= last_epoch or (position.stopped and not position.batch)
-            place = "training has finished" if finished else f"epoch {self.epoch + 1}, after step {self.step}"
-            self.print(f"resuming from {checkpoint.path}: {place}")
-        return last_epoch
+        Before any `fit`, this also takes up the saved run, so that `fit` goes on with it under whatever you change.
+        """
+        with self._modes.lock:
+            _resuming.restore(self, which)
+
+    def find_rate(
+        self,
+        data: Iterable[Any],
+        path: str | os.PathLike[str] | None = None,
+        *,
+        start: float = 1e-6,
+        end: float = 10.0,
+        steps: int = 100,
+    ) -> RateCurve:
+        """Take up to `steps` steps at rates that grow from `start` to `end`, then put everything back as it was.
+
+        The plot of loss against rate is shown in a notebook, and saved to `path` if given.
+        """
+        _checks.check_ready(self)
+        return find_rate(self, Feed(data, self.share_data), path, start, end, steps)
 
     def _train_epoch(self, feed: Feed, title: str) -> str:
         """Train on the rest of the epoch's batches, and return the speed."""
-        position, job = self._position, current_job()
-        if position.batch == 0:
+        position = self._position
+        if not position.begun:
             self._stop_if_signalled()
-            self._notify("on_epoch_start")
+            self._events.epoch_start()
+            position.begun = True
+        if position.batch == 0 or self._epoch_tally is None:
+            self._epoch_tally = Tally(self.metrics)
+        _checks.check_ready(self)
+        tally, watch = self._epoch_tally, _checks.EpochWatch(self, whole=position.batch == 0)
         parts = feed.parts(position.seed, position.epoch, position.batch)
         with closing(parts), Progress(title, feed.batches, position.batch, self._shown) as progress:
-            while True:
-                started = time.perf_counter()
-                window = list(islice(parts, self._accumulate))
-                counts = job.gather([part.samples for part in window], "starting a step")
-                batches, samples = max(map(len, counts)), sum(map(sum, counts))
-                if not samples:
-                    break
-                self._take_step(never_idle(window, counts), samples)
-                position.batch += batches
-                position.step += 1
+            started = time.perf_counter()
+            for window, batches, samples in self._windows(parts):
+                rate = self._rate()
+                sums, optimized = self._take_step(window, samples, tally)
+                tally.sums.add(sums.state())
+                tally.exchange(self.device)
+                position.batch, position.step = position.batch + batches, position.step + 1
+                watch.after_step(optimized)
                 self._schedules.after_step()
-                self._notify("on_step_end")
-                position.seconds += time.perf_counter() - started
+                if self.callbacks:
+                    self._last_step = sums.of_all_ranks(), rate
+                    self._events.step_end()
+                now = time.perf_counter()
+                position.seconds, started = position.seconds + now - started, now
                 progress.advance(batches, samples, self._means_so_far)
-                self._stop_if_signalled()
+        self._stop_if_signalled()
         if position.batch == 0:
             raise ValueError(f"the training data is empty in {title}: {WHY_EMPTY}")
+        watch.after_epoch()
         return progress.speed()
 
-    def _take_step(self, window: list[Part], samples: int) -> None:
-        name = f"step {self.step + 1} (epoch {self.epoch + 1})"
-        step = self._step = Step(name, self._guard, self._clip_grad_norm)
+    def _windows(self, parts: Iterator[Part]) -> Iterator[tuple[list[Part], int, int]]:
+        """Until a signal comes: each step's batches on this rank, the most that any rank has, and all their samples."""
+        while True:
+            window = self._signals.unless_received(lambda: list(islice(parts, self.accumulate)))
+            sizes = None if window is None else [part.samples for part in window]
+            counts = current_job().gather(sizes, "starting a step")
+            if window is None or None in counts or not any(map(any, counts)):
+                return
+            yield never_idle(window, counts), max(map(len, counts)), sum(map(sum, counts))
+
+    def _take_step(self, window: list[Part], samples: int, tally: Tally | None) -> tuple[Sums, bool]:
+        """The step's values, and whether it called `optimize`."""
+        name, sums, device = f"step {self.step + 1} (epoch {self.epoch + 1})", Sums(), self.device
+        step = self._step = Step(name, self._guard, self.clip_grad_norm, samples, len(window))
         try:
-            with self._guard.keeping(self.model.buffers()):  # batch norm takes a batch in before its loss is known
-                for step.batch, part in enumerate(window):
-                    step.weight, step.last = part.samples / samples, part is window[-1]
-                    with enable_grad():
-                        values = self.train_step(moved(part.batch, self.device))
-                    values = as_values(values, "train_step")
-                    if not step.optimized:
-                        self._check_own_step(step, values)
-                    if part.samples:
-                        self._averages.add(values, part.samples)
+            # Batch norm takes a batch in before its loss is known.
+            with self._modes.lock, self._guard.keeping(self.model.buffers()):
+                for part in window:
+                    step.next_batch(part.samples)
+                    with self._counting(tally if part.samples else None), enable_grad():
+                        values = as_values(self.train_step(moved(part.batch, device)), "train_step")
+                        if part.samples:
+                            sums.add_batch(values, part.samples)
+                step.finish()
+                if not step.optimized:
+                    _checks.check_own_step(self, step.name, values)
         finally:
             self._step = None
-
-    def _check_own_step(self, step: Step, values: Values) -> None:
-        """Do what can still be done for a `train_step` that stepped its optimizers itself."""
-        if current_job().size > 1 or self._accumulate > 1 or self._clip_grad_norm is not None:
-            raise RuntimeError("with MPI, accumulate or clip_grad_norm, train_step must call self.optimize(loss)")
-        for name, value in values.items():
-            if "loss" in name:
-                self._guard.check(name, step.name, value)
+        return sums, step.optimized
 
     def _means_so_far(self) -> dict[str, float]:
         self._guard.read()
-        return self._averages.local_means()
+        return {} if self._epoch_tally is None else self._epoch_tally.sums.means()
 
     def _finish_epoch(self, val: Feed | None, title: str, speed: str) -> None:
         position, started = self._position, time.perf_counter()
         self._check_weights()
-        results, before = self._averages.means(), random_state()
-        with ExitStack() as stack:
-            for callback in self.callbacks:
-                stack.enter_context(callback.evaluating(self))
-            self._copy_model(parameters=False)
+        assert self._epoch_tally is not None
+        results, before = self._epoch_tally.finish(), random_state()
+        with self._modes.resting() as stack:
+            with self._modes.lock:
+                for callback in self.callbacks:
+                    stack.enter_context(callback.evaluating(self))
+                self._copy_model(parameters=False)
             if val is not None:
-                results |= {f"val_{name}": value for name, value in self._evaluate(val).items()}
+                results |= {f"val_{name}": value for name, value in self._evaluate(val, self._signals).items()}
                 if received := self._signal():  # save the run as it was before validation, which will be redone
                     stack.close()
                     set_random_state(before)
                     self._save_and_stop(received)
-            seconds, rate = position.seconds + time.perf_counter() - started, self.optimizers[0].param_groups[0]["lr"]
+            _checks.check_measured(self, results)
+            seconds, rate = position.seconds + time.perf_counter() - started, self._rate()
             if self._shown:
                 self.print(f"{title}  {describe(results)}  {speed}  {seconds:.1f} s")
             self._schedules.after_epoch(results, list(self.metrics))
-            position.epoch, position.batch, position.seconds, self._averages = self.epoch + 1, 0, 0.0, Averages()
-            results = {"epoch": self.epoch, **results, "lr": float(rate), "seconds": seconds}
-            self.history._append(results)
-            self._notify("on_epoch_end", results)
+            position.epoch, position.batch, position.seconds, position.begun = self.epoch + 1, 0, 0.0, False
+            self._epoch_tally = None
+            self._events.epoch_end({"epoch": self.epoch, **results, "lr": rate, "seconds": seconds})
         position.stopped = any(current_job().gather(position.stopped, "finishing an epoch"))
-        if self._checkpoint is not None:
-            self._checkpoint.write(self)
+        self._save()
+
+    def _rate(self) -> float:
+        return float(self.optimizers[0].param_groups[0].get("lr", math.nan))
+
+    # Saving and stopping
 
     def _signal(self) -> int:
         """The signal that any rank has received, or 0."""
-        return 0 if self._checkpoint is None else max(current_job().gather(self._signals.received, "checking signals"))
+        return max(current_job().gather(self._signals.received, "checking signals"))
 
     def _stop_if_signalled(self) -> None:
         if received := self._signal():
             self._save_and_stop(received)
 
     def _save_and_stop(self, received: int) -> None:
-        assert self._checkpoint is not None
-        self._check_weights()
-        self._checkpoint.write(self)
-        self.print(f"interrupted after step {self.step}; saved {self._checkpoint.path}, from which a rerun resumes")
+        self._save()
+        if self._checkpoint is not None:
+            self.print(f"interrupted after step {self.step}; saved {self._checkpoint.path}, from which a rerun resumes")
         self._signals.deliver(received)
 
+    def _save(self) -> None:
+        if self._checkpoint is not None:
+            with self._modes.lock:
+                self._check_weights()
+                self._checkpoint.write(capture(self), self._position.fit)
+
     def _check_weights(self) -> None:
-        """A finite loss can still have an infinite gradient, and the weights it spoils must not be saved."""
         self._guard.read()
-        for name, parameter in self.model.named_parameters():
-            if not parameter.detach().isfinite().all():
-                raise NonFiniteError(f"{name} is not finite after step {self.step}, so training stops without saving")
+        _checks.check_finite(self)
+
+    def _check_trained(self, method: str) -> None:
+        _resuming.check_unread(self, method)
 
     def _copy_model(self, parameters: bool = True) -> None:
         """Give every rank the model of rank 0."""
@@ -303,10 +377,6 @@ class Trainer(Evaluator):
         inside = set(map(id, self.model.parameters()))
         return [each for optimizer in self.optimizers for each in optimizer._parameters() if id(each) not in inside]
 
-    def _notify(self, event: str, *arguments: Any) -> None:
-        for callback in self.callbacks:
-            getattr(callback, event)(self, *arguments)
-
 
 def _listed(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+    return [] if value is None else list(value) if isinstance(value, Iterable) else [value]

@@ -6,7 +6,7 @@ import pytest
 
 import microdl
 from microdl import nn, optim
-from microdl.training import EMA, NonFiniteError, Trainer, _progress, accuracy
+from microdl.training import EMA, F1, NonFiniteError, TopK, Trainer, _progress, accuracy
 from microdl.utils.data import DataLoader
 from tests.ops.test_table import assert_close, values
 from tests.training.runs import AtStep, linear, plain_trainer, points, rich_run
@@ -28,21 +28,36 @@ def test_cuda_trainer_matches_the_cpu_and_resumes(device, tmp_path):
         assert_close(values(found[name]), values(value), 1e-4)
 
 
+def test_cuda_class_weights_and_ignored_targets_count_as_on_the_cpu(device):
+    inputs, labels = points(12).tensors
+    labels[2:4] = 255
+    runs = []
+    for where in ("cpu", device):
+        trainer = plain_trainer(metrics=[accuracy, F1()], accumulate=3)
+        trainer.loss_fn = nn.CrossEntropyLoss(microdl.tensor([1.0, 5, 2]), ignore_index=255)
+        trainer.device = where
+        history = trainer.fit(list(zip(inputs.split(2), labels.split(2), strict=True)), epochs=2)
+        runs.append([*history["loss"], *history["accuracy"], *history["f1"], *trainer.model.bias.tolist()])
+    assert runs[1] == pytest.approx(runs[0], abs=1e-5)
+
+
 class OwnStep(Trainer):
     def train_step(self, batch):
-        loss = self.loss_fn(self.model(batch[0]), batch[1])
+        output = self.model(batch[0])
+        loss = self.loss_fn(output, batch[1])
         self.optimizers[0].zero_grad()
         loss.backward()
         self.optimizers[0].step()
-        return loss
+        return {"loss": loss} | self.measure(output, batch[1])
 
 
 @pytest.mark.parametrize("options", [{}, {"accumulate": 2, "clip_grad_norm": 1.0}, {"kind": OwnStep}], ids=str)
 def test_cuda_trainer_reads_nothing_back_during_an_epoch(shim, tmp_path, options):
     reads = []
     trainer = plain_trainer(
-        nn.Sequential(linear(), nn.BatchNorm1d(3)), device="cuda", metrics=[accuracy], checkpoint_dir=tmp_path,
-        callbacks=[EMA(), AtStep(None, lambda: reads.append(shim.traffic["round trips"]))], progress=True, **options,
+        nn.Sequential(linear(), nn.BatchNorm1d(3)), device="cuda", metrics=[accuracy, F1(), TopK(2)],
+        checkpoint_dir=tmp_path, progress=True,
+        callbacks=[EMA(), AtStep(None, lambda: reads.append(shim.traffic["round trips"]))], **options,
     )  # fmt: skip
     trainer.fit(DataLoader(points(24), batch_size=4), epochs=1)
     assert reads == [0] * (6 // options.get("accumulate", 1))

@@ -1,6 +1,7 @@
 """Small training runs. As a script: train with a checkpoint directory and save the final weights."""
 
 import random
+import signal
 import sys
 import time
 
@@ -42,6 +43,30 @@ class AtStep(Callback):
     def on_step_end(self, trainer):
         if self.step in (trainer.step, None):
             self.action()
+
+
+class On(Callback):
+    """A callback made of functions, each under the name of its event."""
+
+    def __init__(self, **functions):
+        vars(self).update({f"on_{event}": function for event, function in functions.items()})
+
+
+def ctrl_c():
+    signal.raise_signal(signal.SIGINT)
+
+
+def crash():
+    raise MemoryError
+
+
+def normed(seed=0):
+    """A model whose layers 1 and 3 are batch norms."""
+    return nn.Sequential(linear(seed), nn.BatchNorm1d(3), nn.Linear(3, 3), nn.BatchNorm1d(3))
+
+
+def weights_of(model):
+    return {name: value.clone() for name, value in model.state_dict().items()}
 
 
 class Jittered(Dataset):

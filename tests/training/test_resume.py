@@ -14,18 +14,10 @@ import microdl
 from microdl import nn, optim
 from microdl.training import Trainer, accuracy
 from microdl.utils.data import DataLoader
-from tests.training.runs import AtStep, assert_same_weights, linear, plain_trainer, points, rich_run
+from tests.training.runs import AtStep, assert_same_weights, crash, linear, plain_trainer, points, rich_run
 
 ROOT = Path(__file__).parents[2]
 CHECKPOINT = "checkpoint.safetensors"
-
-
-@pytest.fixture(autouse=True)
-def ctrl_c_works():
-    """A shell starts background jobs with SIGINT ignored."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture(scope="module")
@@ -37,10 +29,6 @@ def assert_same_run(ours, theirs):
     assert_same_weights(ours.model, theirs.model)
     assert_same_weights(ours.callbacks[0].average, theirs.callbacks[0].average)
     assert ours.history | {"seconds": None} == theirs.history | {"seconds": None}
-
-
-def crash():
-    raise MemoryError
 
 
 @pytest.mark.parametrize("step", [1, 3, 5, 9])
@@ -86,6 +74,7 @@ def test_a_finished_run_is_loaded_and_can_be_extended(whole, tmp_path, capsys):
     assert rich_run(tmp_path, epochs=5).history["epoch"] == [1, 2, 3, 4, 5]
 
 
+@pytest.mark.filterwarnings("ignore:no optimizer holds weight")
 @pytest.mark.parametrize("step", [2, 6, 7, 10])
 def test_a_script_with_two_stages_resumes_in_the_right_one(step, tmp_path):
     def script(folder, *callbacks):
@@ -131,7 +120,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_good(whole, tmp_path, monkeypatc
         ([nn.Linear(4, 3), nn.Tanh()], None, "layer 1 is ReLU there, but Tanh here"),
         (None, lambda path: path.write_bytes(path.read_bytes()[:-9]), "cannot read"),
         (None, lambda path: microdl.save({"weight": microdl.ones(1)}, path), "not a Trainer's checkpoint"),
-        (None, lambda path: microdl.save(microdl.load(path) | {"version": 2}, path), "version 2"),
+        (None, lambda path: microdl.save(microdl.load(path) | {"version": 3}, path), "version 3"),
     ],
 )
 def test_a_wrong_checkpoint_is_refused_and_left_alone(layers, spoil, message, tmp_path):
@@ -148,9 +137,10 @@ def test_a_wrong_checkpoint_is_refused_and_left_alone(layers, spoil, message, tm
     assert_same_weights(model, weights)
 
 
-def test_a_version_1_checkpoint_resumes(tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_of_each_version_resumes(version, tmp_path):
     """The file is from the first epoch of the same run."""
-    shutil.copy(Path(__file__).with_name("checkpoint_v1.safetensors"), tmp_path / CHECKPOINT)
+    shutil.copy(Path(__file__).with_name(f"checkpoint_v{version}.safetensors"), tmp_path / CHECKPOINT)
     resumed, whole = plain_trainer(linear(seed=5), checkpoint_dir=tmp_path), plain_trainer()
     for trainer in (resumed, whole):
         trainer.fit([points().tensors], epochs=2)
