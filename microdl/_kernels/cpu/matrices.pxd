@@ -1,3 +1,5 @@
+cimport numpy as cnp
+
 from microdl._kernels.cpu.product cimport Ahead, Index, Matrix
 
 
@@ -26,3 +28,13 @@ cdef inline Matrix corner(Matrix matrix, Index row, Index column) noexcept nogil
 
 cdef inline Matrix transposed(Matrix matrix) noexcept nogil:
     return Matrix(matrix.data, matrix.column_step, matrix.row_step)
+
+
+cdef inline Matrix item_of(cnp.ndarray stack, Index index) noexcept nogil:
+    """One of the matrices in the last two axes, counted in logical order."""
+    cdef int axis, rows = stack.ndim - 2
+    cdef Matrix matrix = Matrix(stack.data, stack.strides[rows], stack.strides[rows + 1])
+    for axis in reversed(range(rows)):
+        matrix.data += index % stack.shape[axis] * stack.strides[axis]
+        index //= stack.shape[axis]
+    return matrix

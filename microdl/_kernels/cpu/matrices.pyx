@@ -87,10 +87,7 @@ cdef class Matmul(Job):
     cdef Index block_rows, block_columns, slice_depth, step_rows, down, across, blocks, tasks
     cdef Index a_bytes, b_bytes, a_pitch  # of the packed operands; a is packed only if it has a pitch
     cdef bint dot, streams_a, bypass
-    cdef int batch_rank
-    cdef const cnp.npy_intp* batch_shape
-    cdef const cnp.npy_intp* a_strides
-    cdef const cnp.npy_intp* b_strides
+    cdef cnp.ndarray a_stack, b_stack
 
     cdef int run(self, cnp.ndarray a, cnp.ndarray b, cnp.ndarray c, bint transpose_b) except -1:
         cdef int last = a.ndim - 1
@@ -98,7 +95,7 @@ cdef class Matmul(Job):
         self.rows, self.depth, self.columns = a.shape[last - 1], a.shape[last], c.shape[last]
         self.a = Matrix(a.data, a.strides[last - 1], a.strides[last])
         self.b = Matrix(b.data, b.strides[last - 1 + transpose_b], b.strides[last - transpose_b])
-        self.batch_rank, self.batch_shape, self.a_strides, self.b_strides = last - 1, a.shape, a.strides, b.strides
+        self.a_stack, self.b_stack = a, b
         cdef Index size = self.rows * self.columns, batch = cnp.PyArray_SIZE(c) // size
         cdef int threads = threads_for(<double>batch * (self.rows + 4) * self.depth * (self.columns + 4) / 8)
 
@@ -106,7 +103,7 @@ cdef class Matmul(Job):
         cdef bint flip = self.is_better_flipped()
         if flip:
             self.a, self.b, self.rows, self.columns = transposed(self.b), transposed(self.a), self.columns, self.rows
-            self.a_strides, self.b_strides = self.b_strides, self.a_strides
+            self.a_stack, self.b_stack = b, a
         self.choose_slices()
         self.choose_shares(batch * size)
         self.choose_blocks(batch * self.shares, threads)
@@ -190,19 +187,14 @@ cdef class Matmul(Job):
         cdef Index column = block // self.down % self.across * self.block_columns
         cdef Index item = block // (self.down * self.across), term = item % self.shares * self.share_depth
         cdef Index terms = min(self.share_depth, self.depth - term), depth = min(self.slice_depth, terms)
-        cdef Slice part = Slice(
-            corner(self.a, row, term), corner(self.b, term, column), corner(self.c, item * self.rows + row, column),
-            column,
+        cdef Matrix a = self.a, b = self.b
+        a.data = item_of(self.a_stack, item // self.shares).data
+        b.data = item_of(self.b_stack, item // self.shares).data
+        return Slice(
+            corner(a, row, term), corner(b, term, column), corner(self.c, item * self.rows + row, column), column,
             min(self.block_rows, self.rows - row), depth, min(self.block_columns, self.columns - column),
             terms - depth, True,
         )
-        cdef int axis
-        item //= self.shares
-        for axis in reversed(range(self.batch_rank)):
-            part.a.data += item % self.batch_shape[axis] * self.a_strides[axis]
-            part.b.data += item % self.batch_shape[axis] * self.b_strides[axis]
-            item //= self.batch_shape[axis]
-        return part
 
     cdef void task(self, Py_ssize_t index, char* memory) noexcept nogil:
         cdef Scratch scratch = Scratch(memory, memory + self.b_bytes, <Ahead*>(memory + self.b_bytes + self.a_bytes))
