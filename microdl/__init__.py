@@ -13,10 +13,12 @@ from microdl._engine.state import enable_grad, inference_mode, is_grad_enabled, 
 from microdl._engine.variable import is_tensor
 from microdl._ops.activation import relu
 from microdl._ops.arithmetic import *
+from microdl._ops.arranging import *
 from microdl._ops.compare import *
 from microdl._ops.copying import *
 from microdl._ops.creation import *
 from microdl._ops.einsum import *
+from microdl._ops.factors import *
 from microdl._ops.gather import *
 from microdl._ops.join import *
 from microdl._ops.legacy import *
@@ -27,10 +29,14 @@ from microdl._ops.printing import *
 from microdl._ops.random import *
 from microdl._ops.reduce import *
 from microdl._ops.sampling import *
+from microdl._ops.scattering import *
+from microdl._ops.searching import *
 from microdl._ops.selection import *
 from microdl._ops.slicing import *
 from microdl._ops.softmax import *
 from microdl._ops.sparse import *
+from microdl._ops.special import *
+from microdl._ops.statistics import *
 from microdl._ops.subscript import index_put
 from microdl._ops.transcendental import *
 from microdl._ops.views import *

@@ -15,7 +15,7 @@ _ADVICE = {
         "quantization ao": "export with microdl.onnx.export and quantize with ONNX Runtime",
         "set_default_device set_default_tensor_type": "pass device= or call .to(device); see also set_default_dtype",
         "conv_* max_pool* avg_pool* *_norm dropout pixel_* relu_": "use the function in microdl.nn.functional",
-        "histogram mode qr poisson": "use NumPy on tensor.detach().numpy()",
+        "histogram mode poisson": "use NumPy on tensor.detach().numpy()",
         "kron inner": "use einsum",
         "slogdet": "use logdet, or det(x).abs().log()",
         "range": "use arange, which leaves out the end",
@@ -33,7 +33,6 @@ _ADVICE = {
         "NLLLoss2d": "use NLLLoss, which takes (N, C, H, W)",
     },
     "microdl.nn.functional": {
-        "gumbel_softmax": "use softmax((logits - empty_like(logits).exponential_().log()) / tau, dim)",
         "*_with_indices": "pass return_indices=True to the plain function",
     },
     "microdl.nn.utils": {"prune": "multiply the weight by a mask, with nn.utils.parametrize"},

@@ -3,6 +3,7 @@
 import copy
 import pickle
 from collections import OrderedDict
+from collections.abc import Mapping
 
 import pytest
 
@@ -99,6 +100,15 @@ def test_the_keys_reported_by_a_lenient_load(fw):
     keys = ["0.running_var", "0.other", "0.deep.er", "1.weight", "2.weight", "0"]
     missing, unexpected = model.load_state_dict(dict.fromkeys(keys, fw.ones(1)), strict=False)
     assert missing == ["0.running_mean"] and unexpected == ["2.weight", "0", "0.other", "0.deep.er"]
+
+
+def test_a_container_calls_no_override_that_pytorchs_would_not(fw):
+    class Metrics(fw.nn.ModuleDict):
+        update = __getitem__ = __iter__ = None
+
+    metrics = Metrics()
+    metrics["a"] = layer = fw.nn.ReLU()
+    assert "a" in metrics and list(metrics.items()) == [("a", layer)] and not isinstance(metrics, Mapping)
 
 
 def test_hook_tables_hold_the_functions_by_number(fw):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, MutableSequence
+from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Mapping, MutableSequence, ValuesView
 from typing import Any, ClassVar, Self
 
 from microdl._tensor import Tensor
@@ -127,7 +127,8 @@ class ModuleList(_List):
 
     def __init__(self, modules: Iterable[Module | None] | None = None) -> None:
         super().__init__()
-        self.extend(() if modules is None else modules)
+        if modules is not None:
+            self.extend(modules)
 
 
 class ParameterList(_List):
@@ -137,16 +138,21 @@ class ParameterList(_List):
 
     def __init__(self, values: Iterable[Tensor | None] | None = None) -> None:
         super().__init__()
-        self.extend(() if values is None else values)
+        if values is not None:
+            self.extend(values)
 
 
-class _Dict(_Container, MutableMapping[str, Any]):
-    """Items named by their keys."""
-
-    __eq__, __hash__ = object.__eq__, object.__hash__  # a module is equal only to itself
+class _Dict(_Container):
+    """Items named by their keys. As in PyTorch it is no Mapping, and subclasses may override any method alone."""
 
     def __iter__(self) -> Iterator[str]:
         return iter(list(self._items))
+
+    def __reversed__(self) -> Iterator[str]:
+        return reversed(list(self._items))
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._items
 
     def __getitem__(self, key: str) -> Any:
         return self._items[key]
@@ -157,13 +163,39 @@ class _Dict(_Container, MutableMapping[str, Any]):
     def __delitem__(self, key: str) -> None:
         del self._items[key]
 
+    def keys(self) -> KeysView[str]:
+        """The keys."""
+        return self._items.keys()
+
+    def values(self) -> ValuesView[Any]:
+        """The items."""
+        return self._items.values()
+
+    def items(self) -> ItemsView[str, Any]:
+        """Each key with its item."""
+        return self._items.items()
+
+    def update(self, other: Any = (), /, **named: Any) -> None:
+        """Add the items of a mapping, or of pairs."""
+        for key, item in dict(other, **named).items():
+            self[key] = item
+
+    def pop(self, key: str, *default: Any) -> Any:
+        """Remove an item and return it."""
+        return self._items.pop(key, *default)
+
+    def clear(self) -> None:
+        """Remove every item."""
+        self._items.clear()
+
 
 class ModuleDict(_Dict):
     """A dict of modules, in the order of insertion."""
 
     def __init__(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] | None = None) -> None:
         super().__init__()
-        self.update(modules or ())
+        if modules is not None:
+            self.update(modules)
 
 
 class ParameterDict(_Dict):
@@ -173,5 +205,19 @@ class ParameterDict(_Dict):
 
     def __init__(self, parameters: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] | None = None) -> None:
         super().__init__()
-        # PyTorch sorts the keys of a plain dict, and saved optimizer state relies on the order.
-        self.update(sorted(parameters.items()) if type(parameters) is dict else parameters or ())
+        if parameters is not None:  # PyTorch sorts a plain dict's keys, and saved optimizer state relies on the order
+            self.update(sorted(parameters.items()) if type(parameters) is dict else parameters)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """The parameter, or `default` if there is none."""
+        return self._items.get(key, default)
+
+    def setdefault(self, key: str, default: Any = None) -> Any:
+        """The parameter, which becomes `default` if there is none."""
+        if key not in self:
+            self[key] = default
+        return self[key]
+
+    def popitem(self) -> tuple[str, Any]:
+        """Remove the last parameter, and return it with its key."""
+        return self._items.popitem()
