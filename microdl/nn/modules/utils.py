@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
@@ -29,6 +30,15 @@ class _Wrapper(Module):
     def __init__(self) -> None:
         super().__init__()
         self._option_names: tuple[str, ...] = ()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_option_names" not in state:  # PyTorch pickled it: its attributes are named after the arguments
+            ours = [vars(each) for each in type(self).__mro__ if each.__module__.startswith("microdl.")]
+            arguments = [inspect.signature(each["__init__"]).parameters for each in ours if "__init__" in each]
+            names = dict.fromkeys(name for each in [*arguments, ["weight"]] for name in each if name in vars(self))
+            taken = inspect.signature(self._function).parameters if names and hasattr(self, "_function") else names
+            self._option_names = tuple(name for name in names if name in taken)
 
     def _keep(self, **options: Any) -> None:
         self._option_names += tuple(options)
