@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+from microdl._engine import array_of, wrap
 from microdl._tensor import Tensor
 from microdl.distributed._job import current_job
 
@@ -46,17 +47,18 @@ class Guard:
     @contextmanager
     def keeping(self, tensors: Iterable[Tensor]) -> Iterator[None]:
         """Undo what the block does to `tensors` if a loss, in it or before it, is bad."""
-        copies = [(live, live.clone()) for live in map(Tensor.detach, tensors)]
+        copies = [(tensor, array_of(tensor).copy()) for tensor in tensors]  # in every step, where `clone` would show
         try:
             yield
         except NonFiniteError:
-            for live, before in copies:
-                live.copy_(before)
+            for tensor, before in copies:
+                tensor.detach().copy_(wrap(before, tensor._backend))
             raise
         finally:
             if self._failed is not None:
-                for live, before in copies:
-                    live.copy_(before.where(self._failed.to(live.device), live))
+                for tensor, before in copies:
+                    live = tensor.detach()
+                    live.copy_(wrap(before, live._backend).where(self._failed.to(live.device), live))
 
     @contextmanager
     def updating(self, parameters: Sequence[Tensor]) -> Iterator[None]:

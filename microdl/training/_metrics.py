@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from microdl._ops.join import stack
+import numpy as np
+
+from microdl._engine import array_of, wrap
+from microdl._kernels.backend import Array, Backend
 from microdl._tensor import Tensor
 from microdl.nn.functional._listening import announce
 from microdl.training._plots import plot_confusion
@@ -16,7 +19,7 @@ from microdl.training._readings import Reading, read
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Counts = dict[str, tuple[Tensor, Tensor]]  # for each way to read the batches: its counts, and whether it is ruled out
+Counts = dict[str, tuple[Tensor, Tensor | None]]  # for each view of the batches: its counts, and if it is ruled out
 
 
 class Accumulator:
@@ -35,7 +38,10 @@ class Accumulator:
     def update(self, output: Tensor, target: Tensor) -> None:
         """Count one batch."""
         readings = read(type(self).__name__, output, target, self.ignore_index)
-        self._add({view: (self._count(reading), reading.objection) for view, reading in readings.items()})
+        backend = output._backend
+        for view, reading in readings.items():
+            objection = None if reading.objection is False else wrap(backend.xp.asarray(reading.objection), backend)
+            self._add({view: (wrap(self._count(reading, backend), backend), objection)})
 
     def compute(self) -> Tensor:
         """The metric over all batches since `reset`."""
@@ -52,14 +58,16 @@ class Accumulator:
         self._add(batch._counts)
         return batch.compute()
 
-    def _add(self, more: Mapping[str, tuple[Tensor, Tensor]]) -> None:
+    def _add(self, more: Counts) -> None:
         for view, (counts, ruled_out) in more.items():
             if view in self._counts:
-                earlier, already = (each.to(counts.device) for each in self._counts[view])
-                counts, ruled_out = _padded_sum(earlier, counts), already | ruled_out
+                earlier, already = self._counts[view]
+                counts = _padded_sum(earlier.to(counts.device), counts)
+                if already is not None:
+                    ruled_out = already if ruled_out is None else already.to(counts.device) | ruled_out
             self._counts[view] = counts, ruled_out
 
-    def _count(self, reading: Reading) -> Tensor:
+    def _count(self, reading: Reading, backend: Backend) -> Array:
         raise NotImplementedError
 
     def _result(self, counts: Tensor, binary: bool) -> Tensor:
@@ -69,14 +77,17 @@ class Accumulator:
 class Accuracy(Accumulator):
     """The counts behind `accuracy`."""
 
-    def _count(self, reading: Reading) -> Tensor:
-        return stack([(self._right(reading) & reading.valid).sum(), reading.valid.sum()])
+    def _count(self, reading: Reading, backend: Backend) -> Array:
+        right = self._right(reading, backend) & reading.valid
+        return _rows([each.sum(None, "int64") for each in (right, reading.valid)], backend)
 
-    def _right(self, reading: Reading) -> Tensor:
+    def _right(self, reading: Reading, backend: Backend) -> Array:
         return reading.guess == reading.truth
 
     def _result(self, counts: Tensor, binary: bool) -> Tensor:
-        return counts[0].double() / counts[1]
+        right, total = array_of(counts)
+        with np.errstate(invalid="ignore"):  # no target counts
+            return wrap(counts._backend.xp.asarray(right / total), counts._backend)
 
 
 class Counted(NamedTuple):
@@ -96,7 +107,7 @@ def accuracy(output: Tensor, target: Tensor, *, ignore_index: int | None = None)
     counter.update(output, target)
     *narrower, (chosen, _) = counter._counts.values()
     for counts, ruled_out in reversed(narrower):  # as `compute` chooses, but with no wait for the device
-        chosen = chosen.where(ruled_out, counts)
+        chosen = counts if ruled_out is None else chosen.where(ruled_out, counts)
     value = counter._result(chosen, False)
     announce(Counted(value, counter))
     return value
@@ -111,11 +122,11 @@ class TopK(Accuracy):
         super().__init__(ignore_index=ignore_index)
         self.k, self.__name__ = k, f"top{k}"
 
-    def _right(self, reading: Reading) -> Tensor:
+    def _right(self, reading: Reading, backend: Backend) -> Array:
         if reading.scores is None:
-            return super()._right(reading)
-        best = reading.scores.topk(min(self.k, reading.scores.shape[1]), 1)[1]
-        return (best == reading.truth).any(1, keepdim=True)
+            return super()._right(reading, backend)
+        best = wrap(reading.scores, backend).topk(min(self.k, reading.scores.shape[1]), 1)[1]
+        return (array_of(best) == reading.truth).sum(1, "int64", keepdims=True) > 0
 
     def _result(self, counts: Tensor, binary: bool) -> Tensor:
         if binary:
@@ -134,13 +145,13 @@ class _Score(Accumulator):
         super().__init__(ignore_index=ignore_index)
         self.average, self.__name__ = average, type(self).__name__.lower()
 
-    def _count(self, reading: Reading) -> Tensor:  # (3, classes or labels)
+    def _count(self, reading: Reading, backend: Backend) -> Array:  # (3, classes or labels)
         guess, truth, valid = reading[:3]
         if reading.classes is None:
-            return stack([_per_label(each) for each in (guess & truth, guess, truth)])
+            return _rows([_per_label(each) for each in (guess & truth, guess, truth)], backend)
         _check_classes(self, reading)
         pairs = (truth, valid & (guess == truth)), (guess, valid), (truth, valid)
-        return stack([_histogram(index, counts, reading.classes) for index, counts in pairs])
+        return _rows([_histogram(index, counts, reading.classes, backend) for index, counts in pairs], backend)
 
     def _result(self, counts: Tensor, binary: bool) -> Tensor:
         right, guessed, actual = counts.double().sum(1, keepdim=True) if self.average == "micro" else counts.double()
@@ -204,29 +215,34 @@ class ConfusionMatrix(Accumulator):
         """Draw the matrix of the last evaluation, and save the figure to `path` if given. Needs matplotlib."""
         return plot_confusion(self.compute().numpy(), self.classes if classes is None else classes, path)
 
-    def _count(self, reading: Reading) -> Tensor:
+    def _count(self, reading: Reading, backend: Backend) -> Array:
         guess, truth, valid, _, classes, _ = reading
         if classes is None:
             cells = [_per_label(row & column) for row in (valid & ~truth, truth) for column in (~guess, guess)]
-            return stack(cells, 1).reshape(-1, 2, 2)
+            return _rows(cells, backend).T.reshape(-1, 2, 2)
         _check_classes(self, reading)
-        return _histogram(truth * classes + guess, valid, classes**2).reshape(classes, classes)
+        return _histogram(truth * classes + guess, valid, classes**2, backend).reshape(classes, classes)
 
     def _result(self, counts: Tensor, binary: bool) -> Tensor:
         return (counts.squeeze(0) if binary else counts).clone()
 
 
-def _per_label(flags: Tensor) -> Tensor:
-    return flags.sum([0, *range(2, flags.dim())])
+def _rows(arrays: list[Array], backend: Backend) -> Array:
+    return backend.xp.concatenate([each.reshape(1, *each.shape) for each in arrays], 0)
 
 
-def _histogram(index: Tensor, counts: Tensor, size: int) -> Tensor:
-    return index.new_zeros(size).index_add_(0, index.reshape(-1), counts.long().reshape(-1))
+def _per_label(flags: Array) -> Array:
+    return flags.sum((0, *range(2, flags.ndim)), "int64")
+
+
+def _histogram(index: Array, counts: Array, size: int, backend: Backend) -> Array:
+    places, ones = (wrap(each.astype("int64").reshape(-1), backend) for each in (index, counts))
+    return array_of(places.new_zeros(size).index_add_(0, places, ones))  # bincount would wait for a GPU
 
 
 def _check_classes(metric: Accumulator, reading: Reading) -> None:
     truth, classes = reading.truth, reading.classes or 0
-    if not truth.is_cuda and truth.numel() and (largest := int(truth.max())) >= classes:  # a GPU's index_add checks
+    if isinstance(truth, np.ndarray) and (largest := truth.max(initial=0)) >= classes:  # on a GPU, index_add checks
         raise IndexError(
             f"{type(metric).__name__}: {classes} classes need targets from 0 to {classes - 1}, got {largest}. "
             f"To leave those out, pass ignore_index={largest}"

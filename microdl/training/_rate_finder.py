@@ -62,7 +62,7 @@ def find_rate(
             rate = start * (end / start) ** (step / (steps - 1))
             for group, ratio in zip(groups, ratios, strict=True):
                 group["lr"] = rate * ratio
-            values = trainer._take_step(window, samples, None)[0].of_all_ranks().means()
+            values = trainer._take_step(window, samples, None, [])[0].of_all_ranks().means()
             trainer._guard.read()
             if (loss := values.get("loss")) is None:
                 raise ValueError(f"find_rate needs train_step to return a 'loss', got {list(values)}")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from microdl._engine import no_grad
+from microdl._engine import array_of, no_grad, wrap
 from microdl._errors import ShapeError
 from microdl._tensor import Tensor
 from microdl._tree import leaves_of, rebuilt
@@ -79,13 +79,17 @@ def is_summed(value: Any) -> bool:
 
 def count_targets(calls: Iterable[LossCall]) -> tuple[Number, int] | None:
     """What these cross-entropies divided by, and how many targets they had; None if they took no mean of classes."""
-    count, targets = 0.0, 0
+    count: Number = 0.0
+    targets = 0
     for reads, _, target, reduction, weight, ignore_index in calls:
         if reads == "classes" and reduction == "mean" and not target.is_floating_point():
-            labels = target.long()
-            counted = labels != ignore_index
-            shares = counted if weight is None else weight.detach().double().take(labels * counted) * counted
-            count, targets = count + as_number(shares.sum()), targets + target.numel()
+            counted = array_of(labels := target.long()) != ignore_index
+            if weight is not None:
+                places = wrap(array_of(labels) * counted, target._backend)
+                counted = array_of(weight.detach().double().take(places)) * counted
+            total = counted.sum(None, "float64")
+            total = wrap(total, target._backend) if target.is_cuda else float(total)
+            count, targets = count + total, targets + target.numel()
     return (count, targets) if targets else None
 
 

@@ -251,12 +251,13 @@ class Trainer(Evaluator):
             self._epoch_tally = Tally(self.metrics)
         _checks.check_ready(self)
         tally, watch = self._epoch_tally, _checks.EpochWatch(self, whole=position.batch == 0)
+        buffers = list(self.model.buffers())
         parts = feed.parts(position.seed, position.epoch, position.batch)
         with closing(parts), Progress(title, feed.batches, position.batch, self._shown) as progress:
             started = time.perf_counter()
             for window, batches, samples in self._windows(parts):
                 rate = self._rate()
-                sums, optimized = self._take_step(window, samples, tally)
+                sums, optimized = self._take_step(window, samples, tally, buffers)
                 tally.sums.add(sums.state())
                 tally.exchange(self.device)
                 position.batch, position.step = position.batch + batches, position.step + 1
@@ -284,13 +285,15 @@ class Trainer(Evaluator):
                 return
             yield never_idle(window, counts), max(map(len, counts)), sum(map(sum, counts))
 
-    def _take_step(self, window: list[Part], samples: int, tally: Tally | None) -> tuple[Sums, bool]:
+    def _take_step(
+        self, window: list[Part], samples: int, tally: Tally | None, buffers: list[Tensor]
+    ) -> tuple[Sums, bool]:
         """The step's values, and whether it called `optimize`."""
         name, sums, device = f"step {self.step + 1} (epoch {self.epoch + 1})", Sums(), self.device
         step = self._step = Step(name, self._guard, self.clip_grad_norm, samples, len(window))
         try:
             # Batch norm takes a batch in before its loss is known.
-            with self._modes.lock, self._guard.keeping(self.model.buffers()):
+            with self._modes.lock, self._guard.keeping(buffers):
                 for part in window:
                     step.next_batch(part.samples)
                     with self._counting(tally if part.samples else None), enable_grad():

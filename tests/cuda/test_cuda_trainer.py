@@ -6,7 +6,7 @@ import pytest
 
 import microdl
 from microdl import nn, optim
-from microdl.training import EMA, F1, NonFiniteError, TopK, Trainer, _progress, accuracy
+from microdl.training import EMA, F1, ConfusionMatrix, NonFiniteError, TopK, Trainer, _progress, accuracy
 from microdl.utils.data import DataLoader
 from tests.ops.test_table import assert_close, values
 from tests.training.runs import AtStep, linear, plain_trainer, points, rich_run
@@ -39,6 +39,24 @@ def test_cuda_class_weights_and_ignored_targets_count_as_on_the_cpu(device):
         history = trainer.fit(list(zip(inputs.split(2), labels.split(2), strict=True)), epochs=2)
         runs.append([*history["loss"], *history["accuracy"], *history["f1"], *trainer.model.bias.tolist()])
     assert runs[1] == pytest.approx(runs[0], abs=1e-5)
+
+
+@pytest.mark.parametrize("task", ["classes", "shares", "labels", "guesses"])
+def test_cuda_metrics_match_the_cpu(device, task):
+    inputs, labels = points(12).tensors
+    pair = {
+        "classes": (inputs.bfloat16(), labels),
+        "shares": (inputs, inputs.flip(0).softmax(1)),
+        "labels": (inputs, (inputs.flip(0) > 0).float()),
+        "guesses": (labels.flip(0), labels),
+    }[task]
+    metrics = [accuracy, F1(), ConfusionMatrix(), *[TopK(2)] * (task in ("classes", "shares"))]
+    loss_fn = nn.BCEWithLogitsLoss() if task == "labels" else None
+    expected, found = (
+        Trainer(nn.Identity(), None, loss_fn, metrics=metrics, device=where).evaluate([pair, pair]) | {"loss": 0}
+        for where in ("cpu", device)
+    )
+    assert found == expected
 
 
 class OwnStep(Trainer):
