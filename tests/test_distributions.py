@@ -29,10 +29,11 @@ def test_formulas_agree_with_pytorch(name):
     agree(program)
 
 
-def test_the_normal_cdf_agrees_with_pytorch():
+def test_the_normal_cdf_and_the_beta_density_agree_with_pytorch():
     def program(run):
         normal = MAKERS["Normal"](run.fw.distributions, run)
-        return normal.cdf(run.normal(3)), normal.icdf(run.normal(2, 3).sigmoid())
+        beta, shares = run.fw.distributions.Beta(run.normal(3).exp(), 2), run.normal(2, 3).sigmoid()
+        return normal.cdf(run.normal(3)), normal.icdf(shares), beta.log_prob(shares)
 
     agree(program)
 

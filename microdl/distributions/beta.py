@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from microdl._ops.random import default_generator
+from microdl._ops.special import lgamma
 from microdl._tensor import Tensor
 from microdl.distributions.distribution import Distribution, broadcast_all
 
@@ -28,3 +29,9 @@ class Beta(Distribution):
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         first, second = (each.double().numpy(force=True) for each in (self.concentration1, self.concentration0))
         return self.mean.new_tensor(default_generator._numpy.beta(first, second, self._extended_shape(sample_shape)))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        self._require((value >= 0) & (value <= 1), "values from 0 to 1", value)
+        first, second = self.concentration1, self.concentration0
+        area = lgamma(first) + lgamma(second) - lgamma(self._total)
+        return (first - 1).xlogy(value) + (second - 1).xlogy(1 - value) - area

@@ -203,6 +203,17 @@ class Optimizer:
     def _parameters(self) -> list[Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
+    @staticmethod
+    def _group_tensors_by_device_and_dtype(lists: list[list[Any]], with_indices: bool = False) -> dict[Any, Any]:
+        """For subclasses written for PyTorch: parallel lists and their places, parted by the first list's tensors."""
+        places = defaultdict(list)
+        for place, tensor in enumerate(lists[0]):
+            places[tensor.device, tensor.dtype].append(place)
+        return {
+            kind: ([each and [each[place] for place in chosen] for each in lists], chosen if with_indices else [])
+            for kind, chosen in places.items()
+        }
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in _HOOKS.values()}
 

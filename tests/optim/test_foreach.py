@@ -39,6 +39,15 @@ def test_each_function_agrees_with_pytorch(name):
     agree(program)
 
 
+def test_lists_are_grouped_as_pytorch_groups_them():
+    def program(run):
+        tensors = [run.fw.zeros(size, dtype=run.fw.float32 if size == 2 else run.fw.float64) for size in (1, 2, 3)]
+        groups = run.fw.optim.Optimizer._group_tensors_by_device_and_dtype([tensors, tensors, []], with_indices=True)
+        return sorted(groups.values(), key=lambda group: group[1])
+
+    agree(program)
+
+
 def test_lists_of_different_lengths_change_nothing():
     tensors = [microdl.zeros(1), microdl.zeros(1)]
     with pytest.raises(RuntimeError, match=r"_foreach_add_ needs lists of one length.*\[1, 2\]"):

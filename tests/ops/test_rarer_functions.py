@@ -1,0 +1,88 @@
+"""The functions that are formulas over other ops, beside PyTorch's. `x(*shape)` makes a tensor with a gradient."""
+
+import math
+
+import numpy as np
+import pytest
+
+import microdl
+from tests.parity import agree
+
+CALLS = """
+fw.aminmax(x(2, 3)), fw.aminmax(x(2, 3), dim=1, keepdim=True).max
+fw.atleast_1d(x()), fw.atleast_2d(x(3), x()), fw.atleast_3d([x(3), x(2, 3), x(), x(1, 2, 1, 2)])
+fw.bitwise_left_shift(t([1, -3]), 2), fw.bitwise_right_shift(t([64, -7]), t([3, 1]))
+fw.broadcast_shapes((2, 1), 3, ()), fw.broadcast_shapes()
+fw.bucketize(t([[0.5, 1, nan], [-inf, 3, 9]]), t([1, 1, 3])), fw.bucketize(1, t([1, 1, 3]), right=True, out_int32=True)
+fw.searchsorted(x(2, 7).detach().sort().values, x(2, 3).detach()), fw.searchsorted(t([1.0])[:0], t([2]))
+fw.searchsorted(t([5, 1, 3]), t([3, 6]), side="right", sorter=t([1, 2, 0]))
+fw.cov(x(3, 5)), fw.cov(x(4), correction=0), fw.cov(x(2, 3), fweights=t([1, 3, 2]), aweights=t([0.5, 1, 2]).double())
+fw.cummax(x(7, 2), 0), fw.cummax(t([1, 3, 3, 2, nan, 5, nan]), -1), fw.cummax(x(), 0), fw.cummax(x(2, 0), 1)
+fw.deg2rad(x(2)), fw.rad2deg(x(2)), fw.logit(x(5).sigmoid()), fw.logit(x(9), 0.2)
+fw.fmax(run.leaf([1, nan, 2, nan]), run.leaf([1, 0, nan, nan])), fw.fmin(x(2, 3), run.leaf([nan, 0, 1]))
+fw.hypot(run.leaf([3e200]), run.leaf([4e200])) / 1e200, fw.lgamma(x(4))
+fw.isin(t([[1, nan], [4, inf]]), t([4, nan, 1, 1])), fw.isin(2, t([1, 2])), fw.isin(t([1, 2]), 1.5, invert=True)
+fw.isneginf(t([-inf, inf, nan, 0])), fw.isposinf(t([-inf, inf, nan, 0])), fw.isposinf(t([1])), fw.isin(1, t([1])[:0])
+fw.masked_scatter(x(2, 3), t([True, False, True]), x(3, 2)), fw.masked_scatter(x(1), t([False, False]), x(0))
+fw.nansum(run.leaf([[1, nan], [2, 4]]), 1), fw.nanmean(run.leaf([[1, nan], [2, 4]]), 0, True), fw.nanmean(t([nan]))
+[fw.scatter_reduce(x(2, 3), 1, t([[0, 0, 2], [1, 1, 1]]), x(3, 4)[:2, :3], how) for how in REDUCTIONS]
+[fw.scatter_reduce(x(3), 0, t([0, 0, 2]), run.leaf([-1, -1, 2]), how, include_self=False) for how in REDUCTIONS]
+[fw.scatter_reduce(t([7, 7, 7]), 0, t([0, 0, 2]), t([-1, -4, 2]), how, include_self=False) for how in REDUCTIONS]
+fw.split_with_sizes(x(2, 3), [1, 2], 1), fw.tril_indices(3, 4, -1), fw.triu_indices(3, 2, dtype=fw.int32)
+fw.tensordot(x(2, 3, 4), x(3, 4, 2)), fw.tensordot(x(2, 3, 4), x(4, 5, 2), ([-1, 0], [0, 2]))
+fw.trapezoid(x(2, 4), dx=0.5), fw.trapezoid(x(4, 2), x(4), dim=0), fw.trapz(x(2, 3, 4), x(3, 4), dim=1)
+fw.unique_consecutive(t([[1, 1], [2, 1]]), True, True), fw.tensordot(x(2), x(3), 0)
+fw.unique_consecutive(t([[1, 1, 2], [0, 0, 0]]), return_inverse=True, dim=1)
+[la.matrix_norm(x(3, 2, 4), order, (2, 0), True) for order in ("fro", "nuc", 1, -1, 2, -2, inf, -inf)]
+la.norm(x(2, 3), 2), la.norm(x(2, 3)), la.norm(x(2, 3), 1, 0), la.svdvals(x(2, 3, 4)), la.svdvals(run.leaf(np.eye(2)))
+la.solve(x(2, 3, 3), x(2, 3)), la.solve(x(3, 3), x(2, 3, 1)), la.solve(x(3, 3), x(2, 3), left=False)
+[la.solve_triangular(x(3, 3), x(3, 3), upper=flag, left=flag, unitriangular=not flag) for flag in (False, True)]
+la.lstsq(x(5, 2), x(5)), la.lstsq(x(2, 2, 4), x(2, 2, 3), driver="gels").solution
+la.lstsq(x(5, 2).detach(), x(5, 3).detach(), driver="gelsd")
+la.lstsq(fw.ones(3, 2).double(), x(3, 1).detach(), driver="gelss")
+la.qr(x(2, 4, 3)), la.qr(x(2, 4), "complete"), la.qr(x(4, 2).detach(), "complete"), la.qr(x(3, 2).detach(), "r")
+[each.abs() for each in (*la.svd(x(2, 4, 3), False), *fw.svd(x(2, 5)))], [each.shape for each in la.svd(x(2, 5))]
+fw.svd(x(3, 2), compute_uv=False)
+run.F.upsample_nearest(x(1, 2, 3), 5), run.F.upsample_bilinear(x(1, 1, 2, 3), scale_factor=2)
+run.F.gaussian_nll_loss(x(3), x(3), 0.5)
+"""
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("code", CALLS.strip().splitlines())
+def test_it_agrees_with_pytorch(code):
+    def program(run):
+        names = {"run": run, "fw": run.fw, "la": run.fw.linalg, "x": run.normal, "t": run.fw.tensor, "np": np}
+        return eval(code, names | {"nan": math.nan, "inf": math.inf, "REDUCTIONS": ("sum", "mean", "amax", "amin")})
+
+    agree(program)
+
+
+def test_gumbel_softmax_draws_in_proportion_and_has_a_gradient():
+    logits = microdl.tensor([0.2, 0.8]).log().repeat(5000, 1).requires_grad_()
+    draws = microdl.nn.functional.gumbel_softmax(logits, 0.5, hard=True)
+    assert set(draws.flatten().tolist()) == {0, 1} and draws.mean(0).tolist() == pytest.approx([0.2, 0.8], abs=0.02)
+    draws[:, 0].sum().backward()
+    assert logits.grad[:, 0].mean() > 0 > logits.grad[:, 1].mean()
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("fw.linalg.solve(x * 0, x)", "singular"),
+        ("fw.linalg.solve(x, x[:1])", r"solve needs shapes"),
+        ("fw.linalg.svd(x / 0)", "not finite"),
+        ("fw.linalg.qr(x[:, :1].requires_grad_(), 'complete').Q.sum().backward()", "mode='reduced'"),
+        ("fw.linalg.norm(x, 3)", "got 3"),
+        ("fw.masked_scatter(x, x > 0, x[0])", "needs 4 elements for its mask, got 2"),
+        ("fw.scatter_reduce(x, 0, x.long(), x, 'prod')", "got 'prod'"),
+        ("fw.scatter_reduce(x, 0, x.long() * 2, x, 'amax')", "out of range"),
+        ("fw.searchsorted(x, x[0])", "one for each row"),
+        ("fw.cov(x, fweights=x[0])", "2 integers"),
+        ("fw.tensordot(x, x, 3)", "cannot sum 3 axes"),
+        ("fw.nn.functional.gaussian_nll_loss(x, x, -x)", "at least 0, got -1"),
+    ],
+)
+def test_bad_arguments(code, message):
+    with pytest.raises((RuntimeError, IndexError), match=message):
+        eval(code, {"fw": microdl, "x": microdl.ones(2, 2)})
