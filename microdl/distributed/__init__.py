@@ -13,7 +13,7 @@ from datetime import timedelta
 from typing import Any
 
 from microdl._engine import no_grad
-from microdl._errors import ShapeError
+from microdl._errors import DTypeError, ShapeError
 from microdl._tensor import Tensor
 from microdl.distributed._job import World, current_job, is_connected
 from microdl.distributed._tensors import broadcast_tensors, reduce_tensors
@@ -35,6 +35,12 @@ class ReduceOp(enum.Enum):
     PRODUCT = "PROD"
     MIN = "MIN"
     MAX = "MAX"
+    BAND = "BAND"  # these three are bitwise, and take integers and bools
+    BOR = "BOR"
+    BXOR = "BXOR"
+
+
+ReduceOp.RedOpType = ReduceOp  # type: ignore[attr-defined]  # PyTorch's name for the members' type
 
 
 class group:
@@ -130,6 +136,8 @@ def broadcast(tensor: Tensor, src: int, group: None = None, async_op: bool = Fal
 def all_reduce(tensor: Tensor, op: ReduceOp = ReduceOp.SUM, group: None = None, async_op: bool = False) -> Work | None:
     """Combine `tensor` over all ranks, in place."""
     job = _job_of(group)
+    if op.name.startswith("B") and tensor.is_floating_point():
+        raise DTypeError(f"all_reduce by {op.name} needs integers or bools, got {tensor.dtype}")
     reduce_tensors([tensor], "SUM" if op is ReduceOp.AVG else op.value, f"all_reduce {op.name}")
     if op is ReduceOp.AVG:
         with no_grad():

@@ -13,6 +13,7 @@ from microdl._tensor import Tensor
 from microdl.distributed._job import current_job
 
 BUCKET_BYTES = 25 * 2**20
+_WIDER = {"bool": np.int32, "bfloat16": np.float32, "float16": np.float32}
 
 
 def reduce_tensors(tensors: Iterable[Tensor], operation: str, purpose: str, bucket_bytes: float = BUCKET_BYTES) -> None:
@@ -20,7 +21,7 @@ def reduce_tensors(tensors: Iterable[Tensor], operation: str, purpose: str, buck
 
     def reduce(flat: np.ndarray) -> np.ndarray:
         # MPI has no arithmetic on bool or bfloat16, and float16 is a storage type.
-        wide = flat.astype(np.float32) if flat.dtype.name in ("bool", "bfloat16", "float16") else flat
+        wide = flat.astype(_WIDER.get(flat.dtype.name, flat.dtype), copy=False)
         current_job().reduce(wide, operation, purpose)
         return wide.astype(flat.dtype, copy=False)
 

@@ -106,6 +106,10 @@ def collectives(folder):
             value = microdl.tensor(rank, dtype=dtype)
             assert distributed.all_reduce(value, op, async_op=True).wait()
             assert value.item() == expected
+    for op, expected in ((ops.BAND, 1), (ops.BOR, 2 ** (size + 1) - 1), (ops.BXOR, 2 ** (size + 1) - 2 + size % 2)):
+        bits, flag = microdl.tensor(1 + 2 ** (rank + 1)), microdl.tensor(True)
+        distributed.all_reduce(bits, op), distributed.all_reduce(flag, op)
+        assert (bits.item(), flag.item()) == (expected, expected % 2)
     strided = microdl.arange(6).reshape(2, 3).T * (rank + 1)
     distributed.broadcast(strided, last)
     assert strided.tolist() == [[0, 3 * size], [size, 4 * size], [2 * size, 5 * size]]
