@@ -2,7 +2,7 @@
 
 import importlib as _importlib
 from math import e, inf, nan, pi
-from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import TYPE_CHECKING
 from typing import Any as _Any
 
 from microdl import _moved
@@ -21,11 +21,13 @@ from microdl._ops.einsum import *
 from microdl._ops.factors import *
 from microdl._ops.gather import *
 from microdl._ops.join import *
+from microdl._ops.layout import *
 from microdl._ops.legacy import *
 from microdl._ops.linalg import *
 from microdl._ops.matmul import *
 from microdl._ops.order import *
 from microdl._ops.printing import *
+from microdl._ops.publishing import published as _published
 from microdl._ops.random import *
 from microdl._ops.reduce import *
 from microdl._ops.sampling import *
@@ -43,7 +45,7 @@ from microdl._ops.views import *
 from microdl._size import Size
 from microdl._tensor import Tensor
 
-if _TYPE_CHECKING:
+if TYPE_CHECKING:
     from microdl import (
         accelerator,
         amp,
@@ -78,6 +80,7 @@ if _TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
+globals().update(_published(globals(), __name__))
 half, float, double, short, int, long = float16, float32, float64, int16, int32, int64
 clip, concat, concatenate, moveaxis, swapaxes = clamp, cat, cat, movedim, transpose
 absolute, divide, multiply, negative, subtract = abs, div, mul, neg, sub
@@ -106,8 +109,10 @@ _LAZY_NAMES = {
     for name in names.split()
 }
 
-if not _TYPE_CHECKING:  # a type checker that saw these would accept any misspelt name
-    __all__ = sorted(name for name in [*globals(), *_LAZY_MODULES, *_LAZY_NAMES] if not name.startswith("_"))
+if not TYPE_CHECKING:  # a type checker that saw these would accept any misspelt name
+    __all__ = sorted(
+        name for name in [*globals(), *_LAZY_MODULES, *_LAZY_NAMES] if name[0] != "_" and name != "TYPE_CHECKING"
+    )
 
     def __getattr__(name: str) -> _Any:
         if name in _LAZY_MODULES:

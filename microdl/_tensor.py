@@ -3,53 +3,49 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Self, overload
 
 from microdl import _dtype
 from microdl._device import DeviceLike, device_of
 from microdl._device import device as Device
-from microdl._engine import Node, Variable, is_tensor, writes
+from microdl._engine import Node, Variable, is_tensor, storage
 from microdl._ops import (
     activation,
     arithmetic,
+    arranging,
     compare,
     copying,
     creation,
     exchange,
+    factors,
     gather,
     history,
     join,
+    layout,
     legacy,
     linalg,
     matmul,
     order,
     printing,
+    publishing,
     reduce,
     sampling,
+    scattering,
+    searching,
     selection,
+    shared,
     slicing,
     softmax,
+    sparse,
+    special,
+    statistics,
     subscript,
     transcendental,
     views,
 )
-from microdl._ops import layout as memory_layout
-from microdl._ops.conventions import reflected, with_in_place
+from microdl._ops.conventions import fixing, of_numbers, reflected, with_in_place
 from microdl._size import Size, axis_of
-
-
-def _cast_to(dtype: _dtype.dtype) -> Callable[..., Tensor]:
-    def cast(input: Tensor, memory_format: copying.memory_format | None = None) -> Tensor:
-        return copying.to(input, dtype=dtype, memory_format=memory_format)
-
-    cast.__doc__ = f"This tensor as {dtype.name}."
-    return cast
-
-
-def _of_numbers(op: Callable[..., Tensor]) -> Any:
-    """An operator that leaves other operands to Python: `tensor == None` is False, and `[0] * tensor` a list."""
-    return lambda input, other: op(input, other) if hasattr(other, "__float__") else NotImplemented
 
 
 class Tensor(Variable):
@@ -59,18 +55,24 @@ class Tensor(Variable):
     """
 
     __array_priority__ = 1000  # so that `array * tensor` comes to us
+    __torch_function__: Any = classmethod(publishing.keeping_subclass)
+    _read_window, _write_window = layout.window, layout.overlay
 
-    def __new__(cls, *args: Any, device: DeviceLike | None = None, **subclass_options: Any) -> Any:
-        shared = len(args) == 1 and is_tensor(args[0])
-        tensor = object.__new__(cls)
-        tensor._adopt(args[0] if shared else legacy.construct(args, _dtype.get_default_dtype(), device))
-        if shared:
-            tensor._take_history(args[0].view_as(args[0]))
-        return tensor
+    def __new__(cls, *args: Any, device: DeviceLike | None = None, **subclass_options: Any) -> Self:
+        if len(args) == 1 and is_tensor(args[0]):
+            return views.as_subclass(args[0], cls)
+        return storage.alias(legacy.construct(args, _dtype.get_default_dtype(), device), cls)
 
-    def _adopt(self, other: Tensor) -> None:
-        """Start out as a leaf over the memory of `other`."""
-        vars(self).update(vars(writes.detached(other)), _versioned=True)
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        publishing.note_subclass(cls)
+
+    @staticmethod
+    def _make_subclass(cls: type[Tensor], data: Tensor, require_grad: builtins.bool = False) -> Any:
+        """A leaf of class `cls` over the memory of `data`."""
+        if not is_tensor(data):
+            raise TypeError(f"{cls.__name__} needs a Tensor, got {type(data).__name__}")
+        return history.requires_grad_(storage.alias(history.detach(data), cls), require_grad)
 
     @property
     def shape(self) -> Size:
@@ -101,7 +103,7 @@ class Tensor(Variable):
     @property
     def requires_grad(self) -> builtins.bool:
         """Whether backward computes a gradient for this tensor."""
-        if self._view is not None:
+        if self._base is not None:
             self._refresh()
         return self._requires_grad
 
@@ -125,24 +127,70 @@ class Tensor(Variable):
     @property
     def data(self) -> Tensor:
         """Like `detach()`, but backward does not notice writes made through it."""
-        return writes.detached(self, versioned=False)
+        return history.unwatched(self)
 
     @data.setter
     def data(self, data: Tensor) -> None:
         history.set_data(self, data)
 
-    T = property(lambda self: views.permute(self, range(self.ndim)[::-1]), doc="The axes in reverse order.")
-    mT = property(lambda self: views.transpose(self, -2, -1), doc="The last two axes swapped.")
-    is_leaf = property(lambda self: self.grad_fn is None, doc="Whether no recorded step made this tensor.")
-    retains_grad = property(lambda self: getattr(self._node, "retainer", None) is not None, doc="See `retain_grad`.")
-    is_cpu = property(lambda self: self._backend.name == "cpu", doc="Whether the device is the CPU.")
-    is_cuda = property(lambda self: self._backend.name == "cuda", doc="Whether the device is a GPU.")
-    is_meta = property(lambda self: self._backend.name == "meta", doc="Whether this is a shape with no data.")
-    itemsize = property(lambda self: self._array.itemsize, doc="The bytes in one element.")
-    nbytes = property(lambda self: self._array.nbytes, doc="The bytes in all the elements.")
-    layout, is_sparse = creation.strided, False
+    @property
+    def T(self) -> Tensor:
+        """The axes in reverse order."""
+        return self.permute(range(self.ndim)[::-1])
 
-    def size(self, dim: builtins.int | None = None) -> Any:
+    @property
+    def mT(self) -> Tensor:
+        """The last two axes swapped."""
+        return self.transpose(-2, -1)
+
+    @property
+    def is_leaf(self) -> builtins.bool:
+        """Whether no recorded step made this tensor."""
+        return self.grad_fn is None
+
+    @property
+    def retains_grad(self) -> builtins.bool:
+        """See `retain_grad`."""
+        return self._node is not None and self._output in (self._node.retainers or ())
+
+    @property
+    def is_cpu(self) -> builtins.bool:
+        """Whether the device is the CPU."""
+        return self._backend.name == "cpu"
+
+    @property
+    def is_cuda(self) -> builtins.bool:
+        """Whether the device is a GPU."""
+        return self._backend.name == "cuda"
+
+    @property
+    def is_meta(self) -> builtins.bool:
+        """Whether this is a shape with no data."""
+        return self._backend.name == "meta"
+
+    @property
+    def itemsize(self) -> builtins.int:
+        """The bytes in one element."""
+        return self._array.itemsize
+
+    @property
+    def nbytes(self) -> builtins.int:
+        """The bytes in all the elements."""
+        return self._array.nbytes
+
+    @property
+    def _version(self) -> builtins.int:
+        """How many writes backward has been told of."""
+        return self._counter.count
+
+    mH = mT  # there are no complex types
+    is_sparse = is_mps = is_xpu = is_quantized = is_nested = is_mkldnn = False
+
+    @overload
+    def size(self, dim: None = None) -> Size: ...
+    @overload
+    def size(self, dim: builtins.int) -> builtins.int: ...
+    def size(self, dim: builtins.int | None = None) -> Size | builtins.int:
         """The shape, or the size of one axis."""
         shape = self._array.shape
         if dim is not None and not shape:
@@ -161,10 +209,6 @@ class Tensor(Variable):
         """The bytes in one element."""
         return self._array.itemsize
 
-    def data_ptr(self) -> builtins.int:
-        """The address of the first element."""
-        return self._backend.address(self._array)
-
     def is_floating_point(self) -> builtins.bool:
         """Whether the elements are floats."""
         return self.dtype.is_floating_point
@@ -175,11 +219,11 @@ class Tensor(Variable):
 
     def cpu(self, memory_format: copying.memory_format | None = None) -> Tensor:
         """This tensor on the CPU."""
-        return copying.to(self, "cpu", memory_format=memory_format)
+        return self.to("cpu", memory_format=memory_format)
 
     def cuda(self, device: DeviceLike | None = None, non_blocking: builtins.bool = False, **options: Any) -> Tensor:
         """This tensor on the GPU."""
-        return copying.to(self, "cuda" if device is None else device, **options)
+        return self.to("cuda" if device is None else device, **options)
 
     def get_device(self) -> builtins.int:
         """The number of the GPU, or -1."""
@@ -189,21 +233,20 @@ class Tensor(Variable):
         """This tensor, unchanged."""
         return self
 
+    def is_pinned(self) -> builtins.bool:
+        """False: memory is never pinned."""
+        return False
+
+    def _is_view(self) -> builtins.bool:
+        return self._base is not None
+
     def type_as(self, other: Tensor) -> Tensor:
         """This tensor with the dtype and device of `other`."""
-        return copying.to(self, other)
+        return self.to(other)
 
     def new(self, *args: Any, device: DeviceLike | None = None) -> Tensor:
         """`Tensor(*args)`, with this tensor's dtype and device."""
         return legacy.construct(args, self.dtype, device or self.device)
-
-    def where(self, condition: Tensor, other: Tensor | builtins.float) -> Tensor:
-        """This tensor where `condition` holds, and `other` elsewhere."""
-        return compare.where(condition, self, other)
-
-    def split(self, split_size: Any, dim: builtins.int = 0) -> tuple[Tensor, ...]:
-        """Views of one length along `dim` (the last may be shorter), or of the listed lengths."""
-        return slicing.split(self, split_size, dim)
 
     def __len__(self) -> builtins.int:
         if not self._array.ndim:
@@ -211,10 +254,10 @@ class Tensor(Variable):
         return self._array.shape[0]
 
     def __iter__(self) -> Iterator[Tensor]:
-        return (slicing.take_slice(self, (index,)) for index in range(len(self)))
+        return (self[index] for index in range(len(self)))
 
     def __reversed__(self) -> Tensor:
-        return join.flip(self, 0)
+        return self.flip(0)
 
     def __contains__(self, value: Tensor | builtins.float) -> builtins.bool:
         return builtins.bool(reduce.any(compare.eq(self, value)))
@@ -250,13 +293,14 @@ class Tensor(Variable):
     __xor__, __ixor__ = with_in_place(compare.bitwise_xor)
     __lshift__, __ilshift__ = with_in_place(compare.shift_left)
     __rshift__, __irshift__ = with_in_place(compare.shift_right)
-    __radd__, __rmul__, __rand__, __ror__, __rxor__ = __add__, _of_numbers(__mul__), __and__, __or__, __xor__
+    __radd__, __rmul__, __rand__, __ror__, __rxor__ = __add__, of_numbers(__mul__), __and__, __or__, __xor__
     __rsub__, __rtruediv__, __rpow__ = reflected(__sub__), reflected(__truediv__), reflected(__pow__)
     __rfloordiv__, __rmod__ = reflected(__floordiv__), reflected(__mod__)
     __neg__, __abs__, __invert__ = arithmetic.neg, arithmetic.abs, compare.bitwise_not
     __matmul__ = matmul.matmul
     __lt__, __le__, __gt__, __ge__ = compare.lt, compare.le, compare.gt, compare.ge
-    __eq__, __ne__, __hash__ = _of_numbers(compare.eq), _of_numbers(compare.ne), object.__hash__
+    __eq__, __ne__ = of_numbers(compare.eq), of_numbers(compare.ne)  # type: ignore[assignment]
+    __hash__ = object.__hash__
     __getitem__, __setitem__ = subscript.getitem, subscript.setitem
 
     # Python, NumPy and other libraries
@@ -287,10 +331,16 @@ class Tensor(Variable):
     zero_ = copying.zero_
     _packed_copy = copying.packed_copy
     type, resize_, resize_as_ = legacy.type, legacy.resize_, legacy.resize_as_
-    bool, byte, char = _cast_to(_dtype.bool), _cast_to(_dtype.uint8), _cast_to(_dtype.int8)
-    short, int, long = _cast_to(_dtype.int16), _cast_to(_dtype.int32), _cast_to(_dtype.int64)
-    half, bfloat16 = _cast_to(_dtype.float16), _cast_to(_dtype.bfloat16)
-    float, double = _cast_to(_dtype.float32), _cast_to(_dtype.float64)
+    bool = fixing(copying.cast_to, _dtype.bool, "bool", "This tensor as bool.")
+    byte = fixing(copying.cast_to, _dtype.uint8, "byte", "This tensor as uint8.")
+    char = fixing(copying.cast_to, _dtype.int8, "char", "This tensor as int8.")
+    short = fixing(copying.cast_to, _dtype.int16, "short", "This tensor as int16.")
+    int = fixing(copying.cast_to, _dtype.int32, "int", "This tensor as int32.")
+    long = fixing(copying.cast_to, _dtype.int64, "long", "This tensor as int64.")
+    half = fixing(copying.cast_to, _dtype.float16, "half", "This tensor as float16.")
+    bfloat16 = fixing(copying.cast_to, _dtype.bfloat16, "bfloat16", "This tensor as bfloat16.")
+    float = fixing(copying.cast_to, _dtype.float32, "float", "This tensor as float32.")
+    double = fixing(copying.cast_to, _dtype.float64, "double", "This tensor as float64.")
     new_empty = creation.new(creation.empty)
     new_full = creation.new(creation.full)
     new_ones = creation.new(creation.ones)
@@ -354,6 +404,14 @@ class Tensor(Variable):
     tan, tan_ = with_in_place(transcendental.tan)
     tanh, tanh_ = with_in_place(transcendental.tanh)
     xlogy, xlogy_ = with_in_place(transcendental.xlogy)
+    bitwise_left_shift, bitwise_left_shift_ = with_in_place(special.bitwise_left_shift)
+    bitwise_right_shift, bitwise_right_shift_ = with_in_place(special.bitwise_right_shift)
+    deg2rad, deg2rad_ = with_in_place(special.deg2rad)
+    hypot, hypot_ = with_in_place(special.hypot)
+    lgamma, lgamma_ = with_in_place(special.lgamma)
+    logit, logit_ = with_in_place(special.logit)
+    rad2deg, rad2deg_ = with_in_place(special.rad2deg)
+    fmax, fmin, isneginf, isposinf = special.fmax, special.fmin, special.isneginf, special.isposinf
     logaddexp = transcendental.logaddexp
     relu, relu_ = with_in_place(activation.relu)
     bitwise_and, bitwise_and_ = with_in_place(compare.bitwise_and)
@@ -384,10 +442,11 @@ class Tensor(Variable):
     isnan = compare.isnan
     maximum = compare.maximum
     minimum = compare.minimum
+    where = compare.where_else
 
     # Shapes
+    as_subclass = views.as_subclass
     broadcast_to = views.broadcast_to
-    contiguous = views.contiguous
     expand = views.expand
     expand_as = views.expand_as
     flatten = views.flatten
@@ -405,8 +464,6 @@ class Tensor(Variable):
     view = views.view
     view_as = views.view_as
     moveaxis, swapaxes = movedim, transpose
-    is_contiguous = memory_layout.is_contiguous
-    stride = memory_layout.stride
     flip = join.flip
     fliplr = join.fliplr
     flipud = join.flipud
@@ -415,11 +472,23 @@ class Tensor(Variable):
     rot90 = join.rot90
     tile = join.tile
 
+    # Memory
+    as_strided = layout.as_strided
+    contiguous = copying.contiguous
+    data_ptr = layout.data_ptr
+    is_contiguous = copying.is_contiguous
+    storage_offset = layout.storage_offset
+    stride = layout.stride
+    storage, untyped_storage = layout.typed_storage, layout.untyped_storage
+    share_memory_, is_shared = shared.share_memory_, shared.is_shared
+    to_sparse = sparse.to_sparse
+
     # Indexing
     chunk = slicing.chunk
     narrow = slicing.narrow
     select = slicing.select
     slice = slicing.slice
+    split = slicing.split_method
     tensor_split = slicing.tensor_split
     unbind = slicing.unbind
     index_put, index_put_ = with_in_place(subscript.index_put)
@@ -428,6 +497,9 @@ class Tensor(Variable):
     index_fill, index_fill_ = with_in_place(gather.index_fill)
     scatter, scatter_ = with_in_place(gather.scatter)
     scatter_add, scatter_add_ = with_in_place(gather.scatter_add)
+    masked_scatter, masked_scatter_ = with_in_place(scattering.masked_scatter)
+    scatter_reduce, scatter_reduce_ = with_in_place(scattering.scatter_reduce)
+    split_with_sizes, unique_consecutive = arranging.split_with_sizes, searching.unique_consecutive
     index_select = gather.index_select
     scatter_sum = gather.scatter_sum
     segment_sum = gather.segment_sum
@@ -483,6 +555,8 @@ class Tensor(Variable):
     quantile = order.quantile
     sort = order.sort
     topk = order.topk
+    aminmax, cov, cummax = statistics.aminmax, statistics.cov, statistics.cummax
+    nanmean, nansum = statistics.nanmean, statistics.nansum
     soft_nll = reduce.soft_nll
 
     # Matrices
@@ -500,10 +574,13 @@ class Tensor(Variable):
     inverse = linalg.inverse
     logdet = linalg.logdet
     pinverse = linalg.pinverse
+    svd = factors.svd
 
     # Last, as they hide the modules of the same names from the lines above
-    gather, matmul = gather.gather, matmul.matmul
+    gather, layout, matmul = gather.gather, creation.strided, matmul.matmul
     log_softmax, softmax = softmax.log_softmax, softmax.softmax
 
 
+for _name, _method in publishing.published(vars(Tensor), "microdl", "Tensor.").items():
+    setattr(Tensor, _name, _method)
 Variable.tensor_class = Tensor

@@ -10,11 +10,12 @@ from microdl import _dtype
 from microdl._errors import ShapeError, explain_missing_names
 from microdl._ops import factors as _factors
 from microdl._ops import matmul as _products
-from microdl._ops.conventions import public
+from microdl._ops.copying import contiguous_format
 from microdl._ops.linalg import LinAlgError, cholesky, det, pseudo_inverse
 from microdl._ops.linalg import inverse as inv
 from microdl._ops.linalg import symmetric_eigen as _symmetric_eigen
 from microdl._ops.matmul import matmul
+from microdl._ops.publishing import published
 from microdl._size import Dims, axes_of, axis_of, broadcast
 from microdl._tensor import Tensor
 
@@ -48,7 +49,6 @@ class _Eigen(NamedTuple):
     eigenvectors: Tensor
 
 
-@public
 def pinv(A: Tensor, rcond: float | None = None, *, atol: float | None = None, rtol: float | None = None) -> Tensor:
     """The pseudo-inverse, dropping singular values below max(atol, rtol * the largest). `rcond` means `rtol`."""
     rtol = rcond if rtol is None else rtol
@@ -57,16 +57,14 @@ def pinv(A: Tensor, rcond: float | None = None, *, atol: float | None = None, rt
     return pseudo_inverse(A, rtol, atol or 0.0)
 
 
-@public
 def eigh(A: Tensor, UPLO: str = "L") -> _Eigen:
     """The rising eigenvalues, and eigenvectors as columns, of the symmetric matrices in A's "L" or "U" triangle."""
     if UPLO not in ("L", "U"):
         raise ShapeError(f"eigh needs UPLO to be 'L' or 'U', got {UPLO!r}")
     both = _symmetric_eigen(A if UPLO == "L" else A.mT)
-    return _Eigen(both[..., 0, :].clone(), both[..., 1:, :].clone())
+    return _Eigen(both[..., 0, :].clone(), both[..., 1:, :].mT.clone(memory_format=contiguous_format).mT)
 
 
-@public
 def vector_norm(
     x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: _dtype.dtype | None = None
 ) -> Tensor:
@@ -74,7 +72,6 @@ def vector_norm(
     return x.norm(ord, dim, keepdim, dtype=dtype)
 
 
-@public
 def norm(
     A: Tensor,
     ord: float | str | None = None,
@@ -89,7 +86,6 @@ def norm(
     return A.norm(ord, dim, keepdim, dtype=dtype)
 
 
-@public
 def cross(input: Tensor, other: Tensor, *, dim: int = -1) -> Tensor:
     """The vector product along `dim`."""
     return _products.cross(input, other, dim)
@@ -185,3 +181,6 @@ def lstsq(A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | Non
         nothing.long() if driver == "gels" else rank,
         values if driver in ("gelsd", "gelss") else nothing,
     )
+
+
+globals().update(published(globals(), __name__))

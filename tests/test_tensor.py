@@ -171,10 +171,10 @@ def test_grad_can_be_deleted():
     assert x.grad is None
 
 
-def test_new_dropout_seeds_make_no_new_plans():
-    x, plans = microdl.ones(3, 5), OPS["dropout"]._plans
-    plans.clear()
-    assert len({str(microdl.nn.functional.dropout(x)) for _ in range(9)}) > 1 and len(plans) == 1
+def test_new_dropout_seeds_make_no_new_calls():
+    x, calls = microdl.ones(3, 5), OPS["dropout"]._calls
+    calls.clear()
+    assert len({str(microdl.nn.functional.dropout(x)) for _ in range(9)}) > 1 and len(calls) == 1
 
 
 def test_prod_keeps_the_order_of_factors_that_would_overflow_apart():

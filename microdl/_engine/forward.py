@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from microdl._engine.reverse import gradients
 from microdl._engine.state import state, switched
-from microdl._engine.variable import array_of, is_tensor
+from microdl._engine.variable import is_tensor
 
 if TYPE_CHECKING:
     from microdl._tensor import Tensor
@@ -70,7 +70,7 @@ def transposed(
     with switched(grad_enabled=True):
         pulled = vjp(*seeds)
     pairs = [(gradient, tangents[place]) for place in tangents if (gradient := pulled.get(place)) is not None]
-    if any(not gradient.requires_grad and array_of(gradient).any() for gradient, _ in pairs):
+    if any(not gradient.requires_grad and gradient._array.any() for gradient, _ in pairs):
         raise RuntimeError(
             f"forward mode through {name} needs its backward rule to be written in differentiable Tensor operations, "
             "or else a Function with a jvp method"

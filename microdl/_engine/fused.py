@@ -6,14 +6,15 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from microdl._dtype import HALF_TYPES
 from microdl._engine import writes
+from microdl._engine.call import Call
 from microdl._engine.kinds import general
 from microdl._engine.op import RuleFunction, positional
-from microdl._engine.plan import Plan
+from microdl._engine.precision import widened
 from microdl._engine.reverse import gradients
-from microdl._engine.state import state, switched
-from microdl._engine.variable import Variable, is_tensor, wrap
+from microdl._engine.state import state, switched, unrecorded
+from microdl._engine.storage import relaid
+from microdl._engine.variable import wrap
 from microdl._size import Shape
 
 if TYPE_CHECKING:
@@ -36,40 +37,41 @@ class Fused(general):
         self._derived = derived in self.rules.values()
 
     def compute(
-        self, plan: Plan, args: tuple[Any, ...], arrays: list[Any], recording: bool, out: Tensor | None
+        self, call: Call, args: tuple[Any, ...], arrays: list[Any], recording: bool, out: Tensor | None
     ) -> tuple[Tensor, ...]:
-        values = NotImplemented if state.levels else plan.run_native(arrays, None)
-        if values is NotImplemented:
-            return self._expand(plan, args)
-        backend = plan.backend
-        outputs = tuple([wrap(each, backend) for each in values]) if self.extras else (wrap(values, backend),)
-        return self.finish(plan, args, outputs, recording)
+        values = NotImplemented if state.levels else call.run_native(arrays, None)
+        if values is not NotImplemented:
+            backend = call.backend
+            outputs = tuple([wrap(each, backend) for each in values]) if self.extras else (wrap(values, backend),)
+            outputs[0]._strides = call.strides
+        elif self._derived or state.levels or call.widens:
+            return self._expand(call, args)
+        else:
+            with unrecorded():  # its own rules save less than the formula's ops would
+                outputs = self._expand(call, args)
+            if (node := self.finish(call, args, outputs, recording)[0]._node) is not None:
+                node.has_kernel = False  # type: ignore[attr-defined]
+            return outputs
+        return self.finish(call, args, outputs, recording)
 
-    def apply_widened(self, args: tuple[Any, ...]) -> tuple[Tensor, ...]:
-        """`apply` in float32, for a first argument of 16-bit floats. The result is given that one's type."""
-        wide = (arg.float() if is_tensor(arg) and arg.is_floating_point() else arg for arg in args)
-        result, *extras = self.apply(tuple(wide))
-        return result.to(args[0].dtype), *extras
+    def _expand(self, call: Call, args: tuple[Any, ...]) -> tuple[Tensor, ...]:
+        outputs = widened(lambda *wide: self.apply(wide))(*args) if call.widens else self.definition(*args)
+        result, *extras = outputs if isinstance(outputs, tuple) else (outputs,)
+        return relaid(result, call.strides), *extras
 
-    def _expand(self, plan: Plan, args: tuple[Any, ...]) -> tuple[Tensor, ...]:
-        if plan.operand_dtype in HALF_TYPES:
-            return self.apply_widened(args)
-        outputs = self.definition(*args)
-        return outputs if self.extras else (outputs,)
-
-    def saves(self, plan: Plan, sources: Sequence[int]) -> set[int]:
+    def saves(self, call: Call, sources: Sequence[int]) -> set[int]:
         if not self._derived:
-            return super().saves(plan, sources)
-        return set(range(plan.arity + 1 + len(self.extras))) - {plan.arity}  # all but the result
+            return super().saves(call, sources)
+        return set(range(call.arity + 1 + len(self.extras))) - {call.arity}  # all but the result
 
-    def vjp(self, plan: Plan, values: list[Any], gradient: Tensor, sources: Sequence[int]) -> Sequence[Tensor | None]:
+    def vjp(self, call: Call, values: list[Any], gradient: Tensor, sources: Sequence[int]) -> Sequence[Tensor | None]:
         if not self._derived:
-            return super().vjp(plan, values, gradient, sources)
-        args = values[: plan.arity]
+            return super().vjp(call, values, gradient, sources)
+        args = values[: call.arity]
         with switched(grad_enabled=True):
             for place in sources:  # a node of its own for each, in case one operand was computed from another
                 args[place] = args[place].view_as(args[place])
-            result = self._expand(plan, tuple(args))[0]
+            result = self._expand(call, tuple(args))[0]
         inputs = [args[place] for place in sources]
         return gradients([(result, gradient)], inputs, retain_graph=True, create_graph=state.grad_enabled)
 
@@ -82,11 +84,12 @@ def fused(
 
 
 class Mutation:
-    """An update of tensors in place that is never differentiated, such as an optimizer's."""
+    """An update of tensors in place that is never differentiated, such as an optimizer's. Its tensors come first."""
 
     def __init__(self, name: str, writes: Sequence[str], definition: Callable[..., None]) -> None:
         self.name, self.definition, self.__doc__ = name, definition, definition.__doc__
         self._written = [positional(definition).index(written) for written in writes]
+        self._tensors = sum("Tensor" in str(each) for each in definition.__annotations__.values())
 
     def __call__(self, *args: Any) -> None:
         if state.observer is None:
@@ -96,18 +99,17 @@ class Mutation:
 
     def _run(self, args: tuple[Any, ...]) -> tuple[()]:
         backend = args[self._written[0]]._backend
-        kernel, arrays = backend.kernels.get(self.name), []
-        for arg in args:
-            if isinstance(arg, Variable) and (arg._view is not None or arg._backend is not backend):
-                kernel = None  # the definition's ops know how to write to views, and how to refuse mixed devices
-            arrays.append(arg._array if isinstance(arg, Variable) else arg)
+        kernel, arrays = backend.kernels.get(self.name), list(args)
+        for place in range(self._tensors):
+            if (tensor := args[place]) is not None:
+                arrays[place] = tensor._array
+                if tensor._backend is not backend:
+                    kernel = None  # the definition's ops know how to refuse mixed devices
+                if place in self._written:
+                    writes.count_write(tensor)
         if kernel is None or kernel(*arrays) is NotImplemented:
-            with switched(grad_enabled=False, levels=()):
+            with unrecorded():
                 self.definition(*args)
-        else:
-            for place in self._written:
-                if args[place] is not None:
-                    writes.count_write(args[place])
         return ()
 
 

@@ -11,17 +11,20 @@ import numpy as np
 
 from microdl import _dtype
 from microdl._device import CPU
-from microdl._engine.op import Op, RuleFunction, positional
-from microdl._engine.plan import Plan
+from microdl._engine import storage
+from microdl._engine.call import Call
+from microdl._engine.graph import Deferred
+from microdl._engine.op import Op, positional
 from microdl._engine.state import state
-from microdl._engine.variable import View, is_tensor, wrap
+from microdl._engine.strides import following, overlaps
+from microdl._engine.variable import is_tensor, strides_of
 from microdl._size import Shape, broadcast
 
 if TYPE_CHECKING:
     from microdl._tensor import Tensor
 
 OPS: dict[str, Op] = {}  # every built-in op, by name
-_SETTINGS = ("dtype", "floating", "extras", "gate", "spares_result")
+_SETTINGS = ("dtype", "floating", "extras", "strides", "outline", "defers", "borrows_result")
 
 
 class general(Op):
@@ -48,18 +51,22 @@ class pointwise(general):
 
     elementwise = True
 
-    def __init__(self, name: str, kernel: str | Callable[..., Any], doc: str = "", **rules: Any) -> None:
+    def __init__(self, name: str, kernel: str | Callable[..., Any], **rules: Any) -> None:
+        rules = {"strides": following, "outline": type, **rules}
+
         def shape_rule(*args: Any) -> Shape:
             return broadcast(name, *(arg for arg in args if isinstance(arg, tuple)))
 
         def ufunc(xp: Any, *arrays: Any, out: Any = None) -> Any:
-            return getattr(xp, str(kernel))(*arrays, out=out)
+            if out is None or out.flags.c_contiguous:
+                return getattr(xp, str(kernel))(*arrays, out=out)
+            out[...] = ufunc(xp, *arrays)  # NumPy 2's `negative` and `isfinite` go wrong on an `out` with gaps
+            return out
 
         if isinstance(kernel, str):
             super().__init__(name, ufunc, shape_rule, [each for each in rules if each not in _SETTINGS], **rules)
         else:
             super().__init__(name, kernel, shape_rule, **rules)
-        self.__doc__ = doc and f"{name}({', '.join(self.parameters)}): {doc}"
 
     def convert(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         if len(args) != len(self.parameters):
@@ -81,23 +88,23 @@ class pointwise(general):
         if isinstance(arg, np.generic):
             return arg.item()
         if isinstance(arg, np.ndarray):
-            return wrap(arg, CPU)
+            return storage.as_it_lies(arg, CPU)
         if not is_tensor(arg) and not isinstance(arg, (int, float)):
             raise TypeError(f"{self.name} needs Tensors or numbers, got {type(arg).__name__}")
         return arg
 
-    def jvp(self, plan: Plan, values: list[Any], tangents: dict[int, Tensor]) -> Tensor | None:
+    def jvp(self, call: Call, values: list[Any], tangents: dict[int, Tensor]) -> Tensor | None:
         # The Jacobian is diagonal, so it is its own transpose.
-        terms = [plan.rules[place](tangent, values) for place, tangent in tangents.items() if place in plan.rules]
-        return functools.reduce(operator.add, terms).expand(plan.shape) if terms else None
+        terms = [call.rules[place](tangent, values) for place, tangent in tangents.items() if place in call.rules]
+        return functools.reduce(operator.add, terms).expand(call.shape) if terms else None
 
 
 class linear(general):
     """An op that is linear in its operands taken together. Each rule is a transpose."""
 
-    def jvp(self, plan: Plan, values: list[Any], tangents: dict[int, Tensor]) -> Tensor | None:
-        args = values[: plan.arity]
-        for place in plan.operands:
+    def jvp(self, call: Call, values: list[Any], tangents: dict[int, Tensor]) -> Tensor | None:
+        args = values[: call.arity]
+        for place in call.operands:
             args[place] = tangents[place] if place in tangents else args[place].new_zeros(args[place].shape)
         return self(*args)
 
@@ -105,8 +112,8 @@ class linear(general):
 class bilinear(general):
     """A product, linear in each of its first two operands, plus an optional third: the bias."""
 
-    def jvp(self, plan: Plan, values: list[Any], tangents: dict[int, Tensor]) -> Tensor | None:
-        left, right, *options = values[: plan.arity]
+    def jvp(self, call: Call, values: list[Any], tangents: dict[int, Tensor]) -> Tensor | None:
+        left, right, *options = values[: call.arity]
         biased = len(self.rules) == 3
         terms = []
         if 0 in tangents or 2 in tangents:
@@ -118,10 +125,10 @@ class bilinear(general):
 
 
 class ViewOp(linear):
-    """A linear op whose result stays tied to its input: a write to either one reaches the other.
+    """A linear op whose result shares its input's memory.
 
-    `put_back(parent, view, *options)` returns the op and arguments that give the parent the view's new values.
-    It is None where elements repeat, which makes the view read-only.
+    The kernel takes the view of the array, and `strides` and `shift(input, *options)` say what it does to the strides
+    and offset that users see. A kernel that returns NotImplemented is asked again once the storage has settled.
     """
 
     computes = False
@@ -131,19 +138,43 @@ class ViewOp(linear):
         name: str,
         kernel: Callable[..., Any],
         shape_rule: Callable[..., Shape],
-        put_back: Callable[..., tuple[Op, tuple[Any, ...]]] | None,
-        input: RuleFunction,
+        *,
+        shift: Callable[..., int] | None = None,
+        **rules: Any,
     ) -> None:
-        super().__init__(name, kernel, shape_rule, positional(kernel)[1:], input=input)
-        self.put_back = put_back
+        super().__init__(name, kernel, shape_rule, positional(kernel)[1:], **rules)
+        self.shift = shift
 
-    def finish(
-        self, plan: Plan, args: tuple[Any, ...], outputs: tuple[Tensor, ...], recording: bool
+    def array_for(self, input: Tensor, *options: Any) -> Any:
+        """The result's array."""
+        array = self.kernel(input._backend.xp, input._array, *options)  # type: ignore[misc]
+        if array is NotImplemented:
+            storage.settle(input)
+            return self.array_for(input, *options)
+        return array
+
+    def compute(
+        self, call: Call, args: tuple[Any, ...], arrays: list[Any], recording: bool, out: Tensor | None
     ) -> tuple[Tensor, ...]:
-        (result,), parent = outputs, args[0]
-        result._memory, result._versioned = parent._memory, parent._versioned
-        result._view = View(parent, self, args[1:], state.grad_enabled, parent._memory.writes, parent._generation)
-        return super().finish(plan, args, outputs, recording)
+        input = args[0]
+        shift = self.shift(input, *args[1:]) if self.shift else 0
+        with storage.lock:
+            array = self.array_for(*args)
+            result = storage.alias(input)
+            result._array, result._strides, result._offset = array, call.strides, input._offset + shift
+        if self.rules["input"] is not None:
+            starts_chain = input._base is None or (input._requires_grad and input._node is None)
+            result._base = input if starts_chain else input._base
+            if (state.grad_enabled or state.levels) and (starts_chain or input._seen is not None):
+                result._seen = input._counter.count
+        return self.finish(call, args, (result,), recording)
+
+    def add_gradient(self, total: Tensor, deferred: Deferred) -> bool:
+        part = self(total, *deferred.options)
+        if part._storage is not total._storage or overlaps(part._array.shape, strides_of(part)):
+            return False
+        part.add_(deferred.gradient)
+        return True
 
 
 def result_type(*operands: Tensor | float) -> _dtype.dtype:

@@ -10,9 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from microdl._dtype import dtype
 from microdl._engine import forward, writes
-from microdl._engine.graph import OpNode
-from microdl._engine.plan import Plan
-from microdl._engine.state import state
+from microdl._engine.call import Call
+from microdl._engine.graph import Deferred, OpNode
+from microdl._engine.precision import widen
+from microdl._engine.state import state, switched
+from microdl._engine.storage import alias
+from microdl._engine.strides import Strides
 from microdl._engine.variable import Variable, wrap
 from microdl._size import Shape
 
@@ -20,7 +23,7 @@ if TYPE_CHECKING:
     from microdl._tensor import Tensor
 
 RuleFunction = Callable[..., "Tensor"]
-MAX_PLANS = 512  # for each op, so that ever-changing shapes cannot fill the memory
+MAX_CALLS = 512  # for each op, so that ever-changing shapes cannot fill the memory
 
 
 class Op:
@@ -30,15 +33,17 @@ class Op:
     `shape_rule(*args)` gets shapes in place of tensors, checks them, and returns the result's.
     `rules` has an entry for each operand: None if no gradient flows to it, or else `rule(g, ...)`, which turns the
     result's gradient into the operand's using Tensor operations. A rule names what else it needs, and only that is
-    saved: any of the op's arguments, `result`, one of `extras`, `source` (the operand's shape, dtype and device) or
-    `position` (its index among `*operands`). Arguments not in `rules` are options, indices and masks.
-    An op that only clamps its input has a `gate(*options)`: the open range of inputs whose gradient it lets through.
-    With `spares_result`, a later write to the result, which must be all that is saved, copies it rather than spoils it.
+    saved: any of the op's arguments, `result`, one of `extras`, `source` (the operand's Spec), `specs` (every tensor's,
+    by place) or `position` (its index among `*operands`). Arguments not in `rules` are options, indices and masks.
+
+    `strides(shape, *args)` gives the result's strides if they are not always contiguous: see `strides.py`.
+    `outline(option)` is all that those two rules read of an option: calls that differ in no more share a `Call`.
+    `defers(input, result)` tells whether this call's gradient is worth passing on as a `Deferred`.
+    With `borrows_result`, a later write to the result copies what was saved rather than spoils it.
     """
 
     elementwise = False  # whether native kernels take `out=`
     computes = True  # False if it only moves values, so that 16-bit floats need no widening
-    put_back: Callable[..., tuple[Op, tuple[Any, ...]]] | None = None  # if it is a view that can be written: see ViewOp
 
     def __init__(
         self,
@@ -51,32 +56,25 @@ class Op:
         dtype: dtype | None = None,
         floating: bool = False,
         extras: tuple[str, ...] = (),
-        gate: Callable[..., tuple[float, float]] | None = None,
-        spares_result: bool = False,
+        strides: Callable[..., Strides] | None = None,
+        outline: Callable[[Any], Any] | None = None,
+        defers: Callable[[Tensor, Tensor], bool] | None = None,
+        borrows_result: bool = False,
     ) -> None:
-        self.name = self.__name__ = name
+        self.name = name
         self.kernel, self.shape_rule, self.rules = kernel, shape_rule, rules
         self.dtype, self.floating, self.extras = dtype, floating, extras
-        self.gate, self.spares_result = gate, spares_result
+        self.strides_rule, self.outline, self.defers, self.borrows_result = strides, outline, defers, borrows_result
         self.parameters = tuple(parameters) or (positional(kernel)[1:] if kernel else positional(shape_rule))
         self.variadic = not parameters and kernel is not None and _is_variadic(kernel)
         self.takes_out = "out" in (getattr(kernel, "__kwdefaults__", None) or ())
         self.reads = {operand: positional(rule)[1:] for operand, rule in rules.items() if rule}
-        self._plans: dict[tuple[Any, ...], Plan] = {}
+        self._calls: dict[tuple[Any, ...], Call] = {}
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"
 
-    def __get__(self, tensor: Tensor | None, owner: type | None = None) -> Callable[..., Tensor]:
-        """In the body of Tensor, an op is a method."""
-        return self if tensor is None else types.MethodType(self, tensor)
-
-    def __call__(self, *args: Any, out: Tensor | None = None, **named: Any) -> Tensor:
-        if named:
-            missing = self.parameters[len(args) :]
-            if set(named) != set(missing):
-                raise TypeError(f"{self.name} takes ({', '.join(self.parameters)}), got keywords {sorted(named)}")
-            args += tuple(named[name] for name in missing)
+    def __call__(self, *args: Any, out: Tensor | None = None) -> Tensor:
         return self.run(*self.prepare(args))[0] if out is None else writes.write(out, self, args)
 
     def parameter_at(self, place: int) -> str:
@@ -91,96 +89,113 @@ class Op:
         """Compute the result, and return it with the extras."""
         return self.run(*self.prepare(args))
 
-    def prepare(self, args: tuple[Any, ...]) -> tuple[Plan, tuple[Any, ...], list[Any], bool]:
-        """The plan, the arguments it applies to, their arrays, and whether any of them requires a gradient."""
+    def prepare(self, args: tuple[Any, ...]) -> tuple[Call, tuple[Any, ...], list[Any], bool]:
+        """The checked call, the arguments it applies to, their arrays, and whether any of them requires a gradient."""
         signature: list[Any] = []
         arrays, tracked = [], False
         for arg in args:
             if isinstance(arg, Variable):
-                if arg._view is not None:
+                if arg._base is not None:
                     arg._refresh()
                 array = arg._array
                 arrays.append(array)
-                signature.append((array.shape, array.dtype, arg._backend))
+                signature.append((array.shape, array.dtype, arg._backend, arg._strides))
                 tracked = tracked or arg._requires_grad
             else:
                 arrays.append(arg)
-                signature.append(type(arg) if self.elementwise else arg)
+                signature.append(arg if self.outline is None else self.outline(arg))
         try:
-            plan = self._plans.get(key := tuple(signature))
+            call = self._calls.get(key := tuple(signature))
         except TypeError:
             found = ", ".join(f"{self.parameter_at(place)}: {type(arg).__name__}" for place, arg in enumerate(args))
             raise TypeError(f"{self.name} takes no list or array in place of a Tensor or tuple, got {found}") from None
-        if plan is None:
+        if call is None:
             if (converted := self.convert(args)) is not args:
                 return self.prepare(converted)
-            if len(self._plans) >= MAX_PLANS:
-                self._plans.clear()
-            plan = self._plans[key] = Plan(self, args)
-        return plan, args, arrays, tracked
+            if len(self._calls) >= MAX_CALLS:
+                self._calls.clear()
+            call = self._calls[key] = Call(self, args)
+        return call, args, arrays, tracked
 
     def convert(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        """The arguments in the types that the op computes in: `args` itself if they already are."""
+        """The arguments in the types and strides that the op works on: `args` itself if they already are."""
         return args
 
     def run(
-        self, plan: Plan, args: tuple[Any, ...], arrays: list[Any], tracked: bool, out: Tensor | None = None
+        self, call: Call, args: tuple[Any, ...], arrays: list[Any], tracked: bool, out: Tensor | None = None
     ) -> tuple[Tensor, ...]:
         """Compute a prepared call, in the memory of `out` if that is given, and let the observer see it."""
-        recording = tracked and plan.differentiable and state.grad_enabled
+        recording = tracked and call.differentiable and state.grad_enabled
         if state.observer is None:
-            return self.compute(plan, args, arrays, recording, out)
-        return state.observer.op(self, args, functools.partial(self.compute, plan, args, arrays, recording, out))
+            return self.compute(call, args, arrays, recording, out)
+        return state.observer.op(self, args, functools.partial(self.compute, call, args, arrays, recording, out))
 
     def compute(
-        self, plan: Plan, args: tuple[Any, ...], arrays: list[Any], recording: bool, out: Tensor | None
+        self, call: Call, args: tuple[Any, ...], arrays: list[Any], recording: bool, out: Tensor | None
     ) -> tuple[Tensor, ...]:
         """Run a kernel, then attach the graph node and the tangents."""
         buffer = None if out is None else out._array
-        values = plan.run_native(arrays, buffer)
+        values = call.run_native(arrays, buffer)
         if values is NotImplemented:
-            values = plan.run_generic(arrays, buffer)
+            values = self._run_widened(call, args) if call.widens else call.run_generic(arrays, buffer)
         if out is None:
-            return self.finish(plan, args, (wrap(values, plan.result_backend),), recording)
+            return self.finish(call, args, (wrap(values, call.result_backend, call.strides),), recording)
         if values is not buffer:
             out._array[...] = values
-        return self.finish(plan, args, (wrap(buffer, out._backend, out._memory),), recording)
+        return self.finish(call, args, (out,), recording)
+
+    def _run_widened(self, call: Call, args: tuple[Any, ...]) -> Any:
+        with switched(grad_enabled=False, levels=(), observer=None):
+            return call.result_backend.xp.asarray(self(*map(widen, args))._array, call.dtype.numpy)
+
+    def retell(self, tensor: Any, args: tuple[Any, ...], recording: bool = True) -> None:
+        """Give `tensor`, which holds the values already, the history of `self(*args)`; or just its tangents."""
+        call, args, _, tracked = self.prepare(args)
+        tensor._take_history(self.finish(call, args, (alias(tensor),), tracked and recording)[0], recording)
 
     def finish(
-        self, plan: Plan, args: tuple[Any, ...], outputs: tuple[Tensor, ...], recording: bool
+        self, call: Call, args: tuple[Any, ...], outputs: tuple[Tensor, ...], recording: bool
     ) -> tuple[Tensor, ...]:
         """Give the result its history, for both modes of differentiation."""
-        carries_tangents = state.levels and plan.differentiable
+        carries_tangents = state.levels and call.differentiable
         if carries_tangents:
             outputs[0]._tangents = {}  # shared with the node's copy of the result, and filled in below
         if recording:
-            OpNode(plan, args, outputs)
+            OpNode(call, args, outputs)
         if carries_tangents:
-            self._carry_tangents(plan, args, outputs)
+            self._carry_tangents(call, args, outputs)
         return outputs
 
-    def _carry_tangents(self, plan: Plan, args: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> None:
+    def _carry_tangents(self, call: Call, args: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> None:
         values = [*args, *outputs]
-        forward.propagate(forward.tangents_of(args), outputs[:1], lambda given: [self.jvp(plan, values, given)])
+        forward.propagate(forward.tangents_of(args), outputs[:1], lambda given: [self.jvp(call, values, given)])
 
-    def saves(self, plan: Plan, sources: Sequence[int]) -> set[int]:
+    def saves(self, call: Call, sources: Sequence[int]) -> set[int]:
         """The places of the values that the gradients of `sources` depend on."""
-        reads = [read for place in sources for read in plan.rules[place].reads.values()]
-        return {place for read in reads for place in (range(plan.arity)[read] if isinstance(read, slice) else [read])}
+        reads = [read for place in sources for read in call.rules[place].reads.values()]
+        return {place for read in reads for place in (range(call.arity)[read] if isinstance(read, slice) else [read])}
 
-    def vjp(self, plan: Plan, values: list[Any], gradient: Tensor, sources: Sequence[int]) -> Sequence[Tensor | None]:
+    def vjp(self, call: Call, values: list[Any], gradient: Tensor, sources: Sequence[int]) -> Sequence[Tensor | None]:
         """Reverse mode: the gradient of each operand in `sources`. `values` is [*args, *outputs]."""
-        return [plan.rules[place](gradient, values) for place in sources]
+        return [call.rules[place](gradient, values) for place in sources]
 
-    def jvp(self, plan: Plan, values: list[Any], tangents: dict[int, Tensor]) -> Tensor | None:
+    def kernel_after(self, node: OpNode, deferred: Deferred) -> Callable[..., Any] | None:
+        """A backward kernel for `node` that also does the work of `deferred`, if there is one."""
+        return None
+
+    def add_gradient(self, total: Tensor, deferred: Deferred) -> bool:
+        """Add this op's deferred gradient into `total`, if that is cheaper than working it out first."""
+        return False
+
+    def jvp(self, call: Call, values: list[Any], tangents: dict[int, Tensor]) -> Tensor | None:
         """Forward mode: the vjp is linear in the gradient, so differentiating it gives its transpose."""
-        sources = [place for place in tangents if place in plan.rules]
+        sources = [place for place in tangents if place in call.rules]
 
         def vjp(seed: Tensor) -> dict[int, Tensor]:
-            pulled = zip(sources, self.vjp(plan, values, seed, sources), strict=True)
-            return {place: each.sum_to_size(plan.specs[place].shape) for place, each in pulled if each is not None}
+            pulled = zip(sources, self.vjp(call, values, seed, sources), strict=True)
+            return {place: each.sum_to_size(call.specs[place].shape) for place, each in pulled if each is not None}
 
-        return forward.transposed(self.name, vjp, [values[plan.arity]], tangents)[0]
+        return forward.transposed(self.name, vjp, [values[call.arity]], tangents)[0]
 
 
 def positional(function: Any) -> tuple[str, ...]:

@@ -7,9 +7,11 @@ import heapq
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from microdl._engine.graph import Node, OpNode, runs_rules
-from microdl._engine.state import state, switched
-from microdl._engine.variable import Hooks, Variable, array_of, is_tensor, wrap
+from microdl._engine.graph import Deferred, Edge, Node
+from microdl._engine.state import new_lock, runs_rules, state, switched
+from microdl._engine.storage import relaid
+from microdl._engine.strides import overlaps, preserving
+from microdl._engine.variable import Hooks, Variable, edge_of, is_tensor, spec_of, wrap
 from microdl._errors import DTypeError, ShapeError
 
 if TYPE_CHECKING:
@@ -18,107 +20,127 @@ if TYPE_CHECKING:
 Seeds = Sequence[tuple["Tensor", "Tensor"]]  # (output, its gradient)
 
 
+_accumulating = new_lock()
+
+
 class _Walk:
     """One backward pass. A gradient is `owned` when nothing else can see it, so that it may be written into."""
 
-    def __init__(self, seeds: Seeds, targets: Sequence[Tensor] | None) -> None:
+    def __init__(self, seeds: Seeds, targets: Sequence[Tensor] | None, retain_graph: bool) -> None:
         self.queue: list[tuple[int, Node]] = []
-        self.pending: dict[int, tuple[Any, bool]] = {}  # id of a node or leaf -> (gradient so far, owned)
-        self.leaves: list[Tensor] = []
-        self.targets = None if targets is None else {id(_edge_of(target)) for target in targets}
-        self.needed = None if self.targets is None else _leading_to(self.targets, [_edge_of(y) for y, _ in seeds])
-        self.found: dict[int, Tensor] = {}  # the gradients of the targets
-        self.may_own = not (state.grad_enabled or state.levels)
+        self.pending: dict[Node, dict[int, tuple[Any, bool]]] = {}  # for each output: (gradient so far, owned)
+        self.leaves: dict[int, tuple[Tensor, Any, bool]] = {}  # by id: (leaf, gradient so far, owned)
+        self.targets = set() if targets is None else {id(edge_of(target)[0]) for target in targets}
+        self.needed = None if targets is None else _leading_to(self.targets, [output for output, _ in seeds])
+        self.found: dict[tuple[int, int], Tensor] = {}  # the gradients of the targets
+        self.retain_graph = retain_graph
+        self.may_own, self.may_defer = not (state.grad_enabled or state.levels), not runs_rules()
         for output, gradient in seeds:
-            self._send(_edge_of(output), gradient, owned=False)
+            self._send(edge_of(output), gradient, owned=False)
 
-    def run(self, retain_graph: bool) -> None:
+    def run(self) -> None:
         while self.queue:
-            self._visit(heapq.heappop(self.queue)[1], retain_graph)
-        for leaf in self.leaves:
-            gradient, owned = self.pending.pop(id(leaf))
+            self._visit(heapq.heappop(self.queue)[1])
+        for key in list(self.leaves):
+            leaf, gradient, owned = self.leaves.pop(key)
+            if type(gradient) is Deferred:
+                gradient, owned = self._dense(gradient, owned)
             if leaf._hooks:
                 gradient, owned = _run_hooks(leaf._hooks, gradient), False
-            if self.targets is not None:
-                self.found[id(leaf)] = gradient
+            if self.needed is not None:
+                self.found[id(leaf), 0] = gradient
             elif leaf._requires_grad:
                 accumulate(leaf, gradient, owned)
 
-    def _visit(self, node: Node, retain_graph: bool) -> None:
-        gradient, owned = self.pending.pop(id(node))
-        if node.hooks:
-            gradient, owned = _run_hooks(node.hooks, gradient), False
-        if node.retainer is not None and self.targets is None and (retainer := node.retainer()) is not None:
-            accumulate(retainer, gradient, owned=False)
-        if self.targets is not None and id(node) in self.targets:
-            self.found[id(node)], owned = gradient, False
-        if type(node) is OpNode and node.plan.op.put_back is not None and self._add_to_part(node, gradient):
+    def _visit(self, node: Node) -> None:
+        gradients = {}
+        watched = node.hooks or node.retainers or (self.targets and id(node) in self.targets)
+        for output, (gradient, owned) in self.pending.pop(node).items():
+            if type(gradient) is Deferred and (watched or not node.takes(gradient)):
+                gradient, owned = self._dense(gradient, owned)
+            if watched:
+                gradient, owned = self._show(node, output, gradient), False
+            gradients[output] = gradient
+        wanted = None
+        if self.needed is not None and not any(wanted := [id(step) in self.needed for step, _ in node.edges]):
             return
-        clamp, step, wanted = None, node.backward, None
-        if node.gate is not None and (maker := self._fusable_edge(node)) is not None:
-            clamp, node, step = node, maker, functools.partial(maker.backward_through, node)
+        if node.defers and self.may_defer:
+            self._send(node.edges[0], Deferred(node, gradient, owned), owned=False)
+            return
+        for edge, result, is_owned in self._through(node, gradients, wanted, owned):
+            self._send(edge, result, is_owned)
+
+    def _show(self, node: Node, output: int, gradient: Tensor) -> Tensor:
+        """Let hooks, `retain_grad` and the caller see the gradient of one output."""
+        if node.hooks and (hooks := node.hooks.get(output)):
+            gradient = _run_hooks(hooks, gradient)
         if self.needed is not None:
-            wanted = [id(edge) in self.needed for edge in node.edges]
-            if not any(wanted):
-                return
+            self.found[id(node), output] = gradient
+        elif node.retainers and output in node.retainers and (retainer := node.retainers[output]()) is not None:
+            accumulate(retainer, gradient, owned=False)
+        return gradient
+
+    def _through(self, node: Node, gradients: dict[int, Any], wanted: Any, owned: bool) -> list[tuple[Edge, Any, bool]]:
+        """Run a node. Each gradient that it gives comes with its edge, and with whether it is owned."""
         if state.observer is None:
-            results = step(gradient, wanted, owned)
+            results = node.backward(gradients, wanted, owned)
         else:
-            results = state.observer.node(node, functools.partial(step, gradient, wanted, owned))
-        if not retain_graph:
-            node.release()
-            if clamp is not None:
-                clamp.release()
-        trusted, handed_on = self.may_own and node.returns_new_tensors, owned and len(node.edges) == 1
-        for edge, result in zip(node.edges, results, strict=True):
+            results = state.observer.node(node, functools.partial(node.backward, gradients, wanted, owned))
+        gradient: Any = gradients.get(0)
+        if type(gradient) is Deferred:
+            self._release(gradient.node)
+            _, gradient, owned = gradient
+        self._release(node)
+        trusted, handed_on, found = self.may_own and node.returns_new_tensors, owned and len(results) == 1, []
+        for place, result in enumerate(results):
             if result is not None:
-                new = trusted and (handed_on or result._memory is not gradient._memory)
-                self._send(edge, result, owned=new and 0 not in result._array.strides)
+                owned = trusted and (handed_on or result._counter is not gradient._counter)
+                if owned and result._strides is not None:
+                    owned = not overlaps(result._array.shape, result._strides)
+                found.append((node.edges[place], result, owned))
+        return found
 
-    def _add_to_part(self, view: OpNode, gradient: Tensor) -> bool:
-        """Add a slice's gradient straight into its parent's, if that is owned, to spare a pass over the whole."""
-        plan, (total, owned) = view.plan, self.pending.get(id(view.edges[0]), (gradient, False))
-        if not owned or state.observer is not None or gradient.shape != plan.shape or gradient.numel() == total.numel():
-            return False
-        plan.op(total, *view.saved()[1 : plan.arity]).add_(gradient)
-        return True
+    def _release(self, node: Node) -> None:
+        if not self.retain_graph:
+            node.saved.release()
 
-    def _fusable_edge(self, clamp: Node) -> OpNode | None:
-        """The node before a clamp, if one kernel can do both and nothing else adds to or reads the gradient between.
+    def _dense(self, gradient: Any, owned: bool) -> tuple[Tensor, bool]:
+        if type(gradient) is not Deferred:
+            return gradient, owned
+        return self._through(gradient.node, {0: gradient.gradient}, None, gradient.expendable)[0][1:]
 
-        That kernel recomputes what was clamped, so the values that it came from must be untouched.
-        """
-        node = clamp.edges[0]
-        if not isinstance(node, OpNode) or node.plan.gated_kernel is None or runs_rules():
-            return None
-        shared = id(node) in self.pending or (self.queue and self.queue[0][1].order > node.order)
-        watched = node.hooks or node.retainer is not None or id(node) in (self.targets or ())
-        return None if shared or watched or node.count_writes() != node.writes else node
-
-    def _send(self, edge: Node | Tensor, gradient: Any, owned: bool) -> None:
-        if self.needed is not None and id(edge) not in self.needed:
+    def _send(self, edge: Edge, gradient: Any, owned: bool) -> None:
+        step, output = edge
+        if self.needed is not None and id(step) not in self.needed:
             return
-        if owned and gradient._view is not None:
-            gradient = wrap(gradient._array, gradient._backend)  # cut loose, so that writes stop here
-        if id(edge) in self.pending:
-            earlier, earlier_owned = self.pending[id(edge)]
-            if earlier_owned or owned:
-                gradient, owned = earlier.add_(gradient) if earlier_owned else gradient.add_(earlier), True
-            else:
-                gradient = earlier + gradient
-                owned = self.may_own and isinstance(gradient, Variable)
-        elif isinstance(edge, Node):
-            heapq.heappush(self.queue, (-edge.order, edge))
+        if isinstance(step, Variable):
+            if id(step) in self.leaves:
+                gradient, owned = self._sum(*self.leaves[id(step)][1:], gradient, owned)
+            self.leaves[id(step)] = step, gradient, owned
+        elif (arrived := self.pending.get(step)) is not None:
+            arrived[output] = self._sum(*arrived[output], gradient, owned) if output in arrived else (gradient, owned)
         else:
-            self.leaves.append(edge)
-        self.pending[id(edge)] = gradient, owned
+            self.pending[step] = {output: (gradient, owned)}
+            heapq.heappush(self.queue, (-step.order, step))
+
+    def _sum(self, first: Any, first_owned: bool, second: Any, second_owned: bool) -> tuple[Tensor, bool]:
+        if type(first) is Deferred and type(second) is not Deferred:
+            return self._sum(second, second_owned, first, first_owned)
+        first, first_owned = self._dense(first, first_owned)
+        if first_owned and type(second) is Deferred and second.node.call.op.add_gradient(first, second):
+            self._release(second.node)
+            return first, True
+        second, second_owned = self._dense(second, second_owned)
+        if first_owned or second_owned:
+            return first.add_(second) if first_owned else second.add_(first), True
+        return first + second, self.may_own
 
 
 def backward(seeds: Seeds, retain_graph: bool, create_graph: bool, inputs: Sequence[Tensor] | None = None) -> None:
     """Add to the `.grad` of each of `inputs`; by default, of every leaf that the seeds reach."""
-    with switched(grad_enabled=create_graph, after_backward=[]):
+    with switched(grad_enabled=create_graph, overridable=False, after_backward=[]):
         if inputs is None:
-            _Walk(seeds, None).run(retain_graph)
+            _Walk(seeds, None, retain_graph).run()
         else:
             distinct = list({id(each): each for each in inputs}.values())
             if not distinct or not all(each.requires_grad for each in distinct):
@@ -137,10 +159,10 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 def gradients(seeds: Seeds, inputs: Sequence[Tensor], retain_graph: bool, create_graph: bool) -> list[Tensor | None]:
     """The gradient of each of `inputs`, or None where the seeds do not reach it. No `.grad` changes."""
-    with switched(grad_enabled=create_graph):
-        walk = _Walk(seeds, inputs)
-        walk.run(retain_graph)
-    return [walk.found.get(id(_edge_of(each))) for each in inputs]
+    with switched(grad_enabled=create_graph, overridable=False):
+        walk = _Walk(seeds, inputs, retain_graph)
+        walk.run()
+    return [walk.found.get((id(step), output)) for step, output in map(edge_of, inputs)]
 
 
 def seed_for(output: Tensor, gradient: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -157,7 +179,7 @@ def seed_for(output: Tensor, gradient: Tensor | None) -> tuple[Tensor, Tensor]:
         return output, wrap(output._backend.xp.ones(shape, output._array.dtype), output._backend)
     if not is_tensor(gradient):
         raise TypeError(f"backward needs a Tensor as the gradient, got {type(gradient).__name__}")
-    if array_of(gradient).shape != shape or gradient._backend is not output._backend:
+    if gradient._array.shape != shape or gradient._backend is not output._backend:
         raise ShapeError(
             f"backward needs a gradient of shape {shape} on {output.device}, "
             f"got {gradient._array.shape} on {gradient.device}"
@@ -166,56 +188,57 @@ def seed_for(output: Tensor, gradient: Tensor | None) -> tuple[Tensor, Tensor]:
 
 
 def accumulate(tensor: Tensor, gradient: Tensor, owned: bool) -> None:
-    """Add to `tensor.grad`, which no other tensor shares, and which is C-contiguous if the tensor is."""
+    """Add to `tensor.grad`, which no other tensor shares, and which has the strides of the tensor."""
     array, change = tensor._array, gradient._array
     if change.shape != array.shape or change.dtype != array.dtype:
         raise ShapeError(f"a tensor of {array.dtype} {array.shape} got a gradient of {change.dtype} {change.shape}")
-    if tensor._grad is not None:
-        tensor._grad = tensor._grad + gradient if state.grad_enabled else tensor._grad.add_(gradient)
-    elif owned and (change.flags.c_contiguous or not array.flags.c_contiguous):
-        tensor._grad = gradient
-    else:
-        tensor._grad = gradient._packed_copy() if array.flags.c_contiguous else gradient.clone()
+    with _accumulating:
+        if tensor._grad is not None and not state.grad_enabled:
+            tensor._grad.add_(gradient)
+            return
+        if tensor._grad is not None:
+            gradient = tensor._grad + gradient
+        elif array.flags.c_contiguous and not (owned and change.flags.c_contiguous):  # as optimizers like it
+            gradient = gradient._packed_copy()
+        elif not owned:
+            gradient = gradient.clone()
+        tensor._grad = relaid(gradient, tensor._strides and preserving(array.shape, spec_of(tensor)))
+
+
+def for_users(gradient: Tensor) -> Tensor:
+    """The gradient as a contiguous tensor, so that users' code can `view` it and write to it."""
+    return gradient if gradient._strides is None else relaid(gradient.clone())
 
 
 def tape(root: Tensor) -> list[Node | Tensor]:
     """Every node and leaf that `root` depends on, once each, each before its inputs."""
-    reached = _reachable([_edge_of(root)])
-    return sorted(reached, key=lambda edge: -edge.order if isinstance(edge, Node) else 1)
+    return sorted(_reachable([root]), key=lambda step: -step.order if isinstance(step, Node) else 1)
 
 
-def _edge_of(tensor: Tensor) -> Node | Tensor:
-    if tensor._view is not None:
-        tensor._refresh()
-    return tensor._node or tensor
-
-
-def _reachable(roots: Iterable[Node | Tensor]) -> list[Node | Tensor]:
-    reached = {id(root): root for root in roots}
+def _reachable(roots: Iterable[Tensor]) -> list[Node | Tensor]:
+    reached = {id(step): step for step, _ in map(edge_of, roots)}
     stack = list(reached.values())
     while stack:
         node = stack.pop()
         if isinstance(node, Node):
-            fresh = {id(edge): edge for edge in node.edges if id(edge) not in reached}
+            fresh = {id(step): step for step, _ in node.edges if id(step) not in reached}
             reached.update(fresh)
             stack.extend(fresh.values())
     return list(reached.values())
 
 
-def _leading_to(targets: set[int], roots: Iterable[Node | Tensor]) -> set[int]:
+def _leading_to(targets: set[int], roots: Iterable[Tensor]) -> set[int]:
     """The ids of the targets and of every node on a path from the roots to one of them."""
     needed = set(targets)
     for node in sorted((each for each in _reachable(roots) if isinstance(each, Node)), key=lambda each: each.order):
-        if any(id(edge) in needed for edge in node.edges):
+        if any(id(step) in needed for step, _ in node.edges):
             needed.add(id(node))
     return needed
 
 
 def _run_hooks(hooks: Hooks, gradient: Tensor) -> Tensor:
-    if 0 in gradient._array.strides:  # the gradient of a mean repeats its elements, and a hook may write to them
-        gradient = gradient.clone()
     for hook in list(hooks.values()):
-        changed = hook(gradient)
+        changed = hook(gradient := for_users(gradient))
         if changed is None:
             continue
         if not is_tensor(changed) or changed.dtype is not gradient.dtype or changed.device != gradient.device:

@@ -1,11 +1,13 @@
-"""The switches that each thread holds: grad mode, forward-mode levels and the observer."""
+"""The switches that each thread holds: grad mode, forward-mode levels and the observers."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
+import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
@@ -36,15 +38,73 @@ class Observer:
         """A tensor's values are about to leave for Python or NumPy."""
 
 
+class _Observers(Observer):
+    """All the observers in force. The earlier ones wrap the later."""
+
+    def __init__(self, members: tuple[Observer, ...]) -> None:
+        self.members, self.plain = members, any(member.plain for member in members)
+
+    def _through(self, step: str, proceed: Callable[[], Result], *subjects: Any) -> Result:
+        for member in reversed(self.members):
+            proceed = functools.partial(getattr(member, step), *subjects, proceed)
+        return proceed()
+
+    def op(self, op: Any, args: tuple[Any, ...], proceed: Callable[[], tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
+        return self._through("op", proceed, op, args)
+
+    def node(self, node: Node, proceed: Callable[[], Result]) -> Result:
+        return self._through("node", proceed, node)
+
+    def module(self, module: Any, args: tuple[Any, ...], proceed: Callable[[], Result]) -> Result:
+        return self._through("module", proceed, module, args)
+
+    def read(self, tensor: Tensor) -> None:
+        for member in self.members:
+            member.read(tensor)
+
+
 class _State(threading.local):
     def __init__(self) -> None:
         self.grad_enabled = True
         self.levels: tuple[int, ...] = ()  # the jvp calls in progress, outermost first
-        self.observer: Observer | None = None
+        self.observer: _Observers | None = None
+        self.overridable = True  # whether `__torch_function__` is asked
         self.after_backward: list[Callable[[], None]] = []  # for the backward pass in progress
 
 
 state = _State()
+
+
+def observers() -> tuple[Observer, ...]:
+    """This thread's observers, earliest first."""
+    return () if state.observer is None else state.observer.members
+
+
+def set_observers(members: Iterable[Observer]) -> None:
+    """Replace this thread's observers."""
+    state.observer = _Observers(members) if (members := tuple(members)) else None
+
+
+@contextlib.contextmanager
+def observing(observer: Observer) -> Iterator[None]:
+    """Add an observer for the length of a `with` block."""
+    set_observers((*observers(), observer))
+    try:
+        yield
+    finally:
+        set_observers(each for each in observers() if each is not observer)
+
+
+def runs_rules() -> bool:
+    """Whether backward is being recorded, differentiated or traced, so that it must be made of ordinary ops."""
+    return bool(state.grad_enabled or state.levels or (state.observer is not None and state.observer.plain))
+
+
+def new_lock() -> threading.RLock:
+    """A lock that a forked child never finds held by a thread that it does not have."""
+    lock = threading.RLock()
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    return lock
 
 
 class switched:
@@ -60,6 +120,11 @@ class switched:
 
     def __exit__(self, *exception: object) -> None:
         state.__dict__.update(self._previous)
+
+
+def unrecorded() -> switched:
+    """A block in which neither mode of differentiation follows the ops."""
+    return switched(grad_enabled=False, levels=())
 
 
 def is_grad_enabled() -> bool:

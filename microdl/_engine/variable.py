@@ -2,92 +2,97 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, TypeGuard
 
-from microdl._engine.state import state, switched
+from microdl._engine.state import state
+from microdl._engine.strides import Spec, Strides, row_major
 
 if TYPE_CHECKING:
     import numpy as np
 
-    from microdl._engine.graph import Node
-    from microdl._engine.kinds import ViewOp
+    from microdl._engine.graph import Edge, Node
+    from microdl._engine.op import Op
+    from microdl._engine.saved import Saved
     from microdl._kernels.backend import Array, Backend
     from microdl._tensor import Tensor
 
 Hooks = dict[object, Callable[..., Any]]
 
 
-class Memory:
-    """The write counts shared by a tensor, its views and its detached aliases."""
+class Storage:
+    """The memory that a tensor shares with its views and detached aliases. `storage.py` works on it."""
 
-    version = 0  # writes that spoil a value saved for backward
-    writes = 0  # all writes, those through `.data` too: they make views stale
+    writes = 0  # of any kind that microdl can see
+    exposed = False  # whether a pointer has left, so that there may be others
+    borrower: weakref.ref[Saved] | None = None  # who must copy the values before they change
+    # The rest is filled in when a second tensor first shares it.
+    array: Array = None  # all of it, as the first tensor had it
+    strides: Strides  # and that one's strides
+    followers: dict[int, weakref.ref[Tensor]] | None = None  # while it lies in another order: the tensors over it
 
 
-@dataclass(slots=True)
-class View:
-    """How a tensor derives from its parent, so that it can be derived again after a write."""
+class Counter:
+    """The writes that backward must know of. Views and `detach()` share one, and `.data` has its own."""
 
-    parent: Tensor
-    op: ViewOp
-    options: tuple[Any, ...]
-    recorded: bool  # whether grad mode was on
-    seen: int  # the memory's `writes` when it was last derived
-    generation: int  # the parent's; once that moves on, the tie is cut
+    count = 0
 
 
 class Variable:
-    """An array with its place in the graph. Most tensors leave the rarer fields at their class defaults."""
+    """An array, the strides that PyTorch would give it, and its place in the graph.
+
+    The array always holds the current values, in whatever order the kernels found quickest.
+    Most tensors leave the rarer fields at their class defaults.
+    """
 
     tensor_class: ClassVar[type[Tensor]]
+    _read_window: ClassVar[Op]  # the ops that tie a view to its base by their strides alone
+    _write_window: ClassVar[Op]
 
     _array: Array
     _backend: Backend
-    _memory: Memory
-    _view: View | None
+    _storage: Storage
+    _counter: Counter
+    _strides: Strides | None  # None if they are `row_major`
+    _offset: int = 0
+    _base: Tensor | None  # for a view, the tensor at the start of its chain
+    _seen: int | None = None  # the count at which a view's history was right; None if it was made under no_grad
     _requires_grad: bool
     _node: Node | None = None  # what made it; None for a leaf
+    _output: int = 0  # which of the node's outputs it is
     _grad: Tensor | None = None
     _hooks: Hooks | None = None  # a leaf's; any other tensor's are on its node
     _tangents: dict[int, Tensor] | None = None  # by forward-mode level
-    _generation = 0  # how often it has been given other data or another shape
-    _versioned = True  # False for `.data`, whose writes backward does not see
 
     def _refresh(self) -> None:
-        """Bring a view's values and graph node up to date with writes made through other tensors."""
-        stale = []
-        tensor = self
-        while (view := tensor._view) is not None and view.seen != tensor._memory.writes:
-            if view.generation != view.parent._generation:
-                tensor._view = None
-                break
-            stale.append((tensor, view))
-            tensor = view.parent
-        for tensor, view in reversed(stale):
-            with switched(grad_enabled=view.recorded):
-                fresh = view.op(view.parent, *view.options)
-            tensor._array, view.seen = fresh._array, tensor._memory.writes
-            if tensor._node is not None and fresh._node is not None and tensor._node.edges[0] is fresh._node.edges[0]:
-                tensor._tangents = fresh._tangents  # only values changed, so its node and that node's hooks stand
-            elif tensor._node is not None or not tensor._requires_grad:  # a leaf stays a leaf
-                tensor._take_history(fresh)
+        """After a write, derive a view's history afresh from its base. Its values need nothing."""
+        if self._seen is not None and self._seen != self._counter.count and (base := self._base) is not None:
+            self._seen = self._counter.count
+            is_leaf = self._requires_grad and self._node is None  # and stays one
+            if not is_leaf and (base._requires_grad or base._tangents or self._node or self._tangents):
+                self._read_window.retell(self, (base, *window_in(base, self)))
 
-    def _take_history(self, other: Variable) -> None:
-        """Stand where `other` stands in the graph."""
-        if self._node is not None and other._node is not None and self._node.retainer is not None:
-            other._node.retainer, self._node.retainer = self._node.retainer, None
-        self._node, self._requires_grad, self._tangents = other._node, other._requires_grad, other._tangents
+    def _take_history(self, other: Variable, recording: bool = True) -> None:
+        """Stand where `other` stands in the graph. If nothing is being recorded, only the tangents change."""
+        self._tangents = other._tangents
+        if not recording:
+            return
+        node, new_node = self._node, other._node
+        if node is not None and node.retainers and self._output in node.retainers and new_node is not None:
+            new_node.retainers = {**(new_node.retainers or {}), other._output: node.retainers.pop(self._output)}
+        self._node, self._output, self._requires_grad = new_node, other._output, other._requires_grad
 
 
-def wrap(array: Array, backend: Backend, memory: Memory | None = None) -> Tensor:
-    """A tensor over `array`, with no history."""
+def wrap(array: Array, backend: Backend, strides: Strides | None = None) -> Tensor:
+    """A tensor over a new `array`, with no history. It counts as contiguous however the array lies."""
     tensor = object.__new__(Variable.tensor_class)
     tensor._array = array
     tensor._backend = backend
-    tensor._memory = memory or Memory()
-    tensor._view = None
+    tensor._storage = Storage()
+    tensor._counter = Counter()
+    tensor._strides = strides
+    tensor._base = None
     tensor._requires_grad = False
     return tensor
 
@@ -97,15 +102,35 @@ def is_tensor(obj: object) -> TypeGuard[Tensor]:
     return isinstance(obj, Variable)
 
 
-def array_of(tensor: Tensor) -> Array:
-    """The tensor's current array."""
-    if tensor._view is not None:
+def strides_of(tensor: Variable) -> Strides:
+    """The strides that users see."""
+    return row_major(tensor._array.shape) if tensor._strides is None else tensor._strides
+
+
+def spec_of(tensor: Tensor) -> Spec:
+    """All but the values."""
+    return Spec(tensor._array.shape, tensor.dtype, tensor.device, strides_of(tensor))
+
+
+def window_in(base: Variable, view: Variable) -> tuple[Strides, tuple[int, ...], Strides, int]:
+    """Where a view lies in its base: the base's strides, then the view's shape, strides and distance from it."""
+    return strides_of(base), view._array.shape, strides_of(view), view._offset - base._offset
+
+
+def edge_of(tensor: Tensor) -> Edge:
+    """Where the tensor's gradient goes."""
+    if tensor._base is not None:
         tensor._refresh()
+    return tensor._node or tensor, tensor._output
+
+
+def array_of(tensor: Tensor) -> Array:
+    """The tensor's array, on its device and in any order. It is good until the tensor is next used."""
     return tensor._array
 
 
 def values_of(tensor: Tensor) -> np.ndarray:
-    """The tensor's values on the host, for use outside the ops."""
+    """The tensor's values on the host, to be read outside the ops."""
     if state.observer is not None:
         state.observer.read(tensor)
-    return tensor._backend.download(array_of(tensor))
+    return tensor._backend.download(tensor._array)

@@ -10,6 +10,8 @@ from microdl._engine import is_tensor, pointwise
 from microdl._errors import ShapeError
 from microdl._kernels.backend import scipy_for
 from microdl._ops.compare import where
+from microdl._ops.conventions import unary
+from microdl._ops.gates import follows_norm
 from microdl._ops.transcendental import sigmoid, tanh
 
 if TYPE_CHECKING:
@@ -19,17 +21,22 @@ _CUBIC, _SLOPE = 0.044715, math.sqrt(2 / math.pi)  # of GELU's tanh approximatio
 
 
 def _pair(
-    name: str, kernel: Any, from_input: Any, from_result: Any, gate: Any = None, spares_result: bool = False
+    name: str, kernel: Any, from_input: Any, from_result: Any, defers: Any = None, borrows_result: bool = False
 ) -> Callable[..., Tensor]:
     """An activation whose slope can be told from its result, so that working in place needs no copy of the input.
 
-    Otherwise the rule reads the input, which leaves the caller free to change the result.
+    Otherwise the rule reads the input, which leaves the caller free to change the result. So it does if the options are
+    such that the result does not tell.
     """
-    apart = pointwise(name, kernel, floating=True, gate=gate, input=from_input)
+    apart = pointwise(name, kernel, floating=True, defers=defers, input=from_input)
     in_place = pointwise(
-        f"{name}_inplace", kernel, floating=True, gate=gate, input=from_result, spares_result=spares_result
+        f"{name}_inplace", kernel, floating=True, defers=defers, input=from_result, borrows_result=borrows_result
     )
-    return lambda input, inplace, *options: in_place(input, *options, out=input) if inplace else apart(input, *options)
+
+    def activation(input: Tensor, inplace: bool, result_tells: bool, *options: float) -> Tensor:
+        return (in_place if inplace and result_tells else apart)(input, *options, out=input if inplace else None)
+
+    return activation
 
 
 def _gelu_rule(g: Tensor, input: Tensor) -> Tensor:
@@ -49,7 +56,7 @@ def _silu_rule(g: Tensor, input: Tensor) -> Tensor:
 
 _relu = pointwise(
     "relu", lambda xp, input, *, out=None: xp.maximum(input, 0, out=out),
-    input=lambda g, result: where(result <= 0, 0, g), gate=lambda: (0, math.nan),  # nothing is >= NaN, not even inf
+    input=lambda g, result: where(result <= 0, 0, g), defers=follows_norm,
 )  # fmt: skip
 _leaky_relu = _pair(
     "leaky_relu", lambda xp, input, slope: xp.where(input > 0, input, input * slope),
@@ -60,11 +67,12 @@ _hardtanh = _pair(
     "hardtanh", lambda xp, input, low, high: xp.clip(input, low, high),
     lambda g, input, low, high: where((input <= low) | (input >= high), 0, g),
     lambda g, result, low, high: where((result <= low) | (result >= high), 0, g),
-    gate=lambda low, high: (low, high), spares_result=True,  # PyTorch lets `relu6_(x).add_(y)` through
+    defers=follows_norm, borrows_result=True,  # PyTorch lets `relu6_(x).add_(y)` through
 )  # fmt: skip
-_elu = pointwise(
-    "elu", lambda xp, input, alpha: xp.where(input > 0, input, alpha * xp.expm1(input)), floating=True,
-    input=lambda g, input, alpha: where(input > 0, g, g * alpha * input.clamp_max(0).exp()),
+_elu = _pair(
+    "elu", lambda xp, input, alpha: xp.where(input > 0, input, alpha * xp.expm1(input)),
+    lambda g, input, alpha: where(input > 0, g, g * alpha * input.clamp_max(0).exp()),
+    lambda g, result, alpha: where(result > 0, g, g * (result + alpha)),
 )  # fmt: skip
 _gelu = pointwise(
     "gelu", lambda xp, input: input * scipy_for(xp, "special").ndtr(input), floating=True, input=_gelu_rule
@@ -87,9 +95,9 @@ _hardswish = pointwise(
     "hardswish", lambda xp, input: input * xp.clip(input + 3, 0, 6) / 6, floating=True,
     input=lambda g, input: where(input <= -3, 0, where(input < 3, g * (input / 3 + 0.5), g)),
 )  # fmt: skip
-logsigmoid = pointwise(
+logsigmoid = unary(
     "logsigmoid", lambda xp, input: xp.minimum(input, 0) - xp.log1p(xp.exp(-xp.abs(input))),
-    "log(sigmoid(input)), without overflow.", floating=True, input=lambda g, input: g * sigmoid(-input),
+    "log(sigmoid(input)), without overflow.", floating=True, strides=None, input=lambda g, input: g * sigmoid(-input),
 )  # fmt: skip
 
 
@@ -100,9 +108,7 @@ def relu(input: Tensor, inplace: bool = False, *, out: Tensor | None = None) -> 
 
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """input where it is positive, and negative_slope * input elsewhere."""
-    if inplace and negative_slope < 0:  # the result's sign would no longer tell the input's
-        return input.copy_(_leaky_relu(input.clone(), False, negative_slope))
-    return _leaky_relu(input, inplace, negative_slope)
+    return _leaky_relu(input, inplace, negative_slope >= 0, negative_slope)
 
 
 def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
@@ -110,13 +116,13 @@ def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace
     if min_val > max_val:
         raise ShapeError(f"hardtanh needs min_val <= max_val, got {min_val} and {max_val}")
     if is_tensor(input) and not input.is_floating_point():
-        return input.clamp(int(min_val), int(max_val), out=input if inplace else None)
-    return _hardtanh(input, inplace, min_val, max_val)
+        return (input.clamp_ if inplace else input.clamp)(int(min_val), int(max_val))
+    return _hardtanh(input, inplace, True, min_val, max_val)
 
 
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """input where it is positive, and alpha * (exp(input) - 1) elsewhere."""
-    return _elu(input, alpha, out=input if inplace else None)
+    return _elu(input, inplace, alpha > 0, alpha)
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:

@@ -4,36 +4,40 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from microdl._engine import is_tensor, pointwise, result_type
+from microdl._engine import is_tensor, pointwise, relaid, result_type
 from microdl._errors import ShapeError
-from microdl._ops.conventions import declared_in, flat, public, scalar_may_lead
+from microdl._ops.conventions import binary, flat, scalar_may_lead, unary
 
 if TYPE_CHECKING:
     from microdl._tensor import Tensor
 
+__all__ = [
+    "abs", "add", "addcdiv", "addcmul", "ceil", "div", "floor", "floor_divide", "fmod", "frac", "lerp", "mul", "neg",
+    "pow", "reciprocal", "remainder", "round", "rsqrt", "sign", "sqrt", "square", "sub", "true_divide", "trunc",
+]  # fmt: skip
 
-plus = pointwise("add", "add", input=lambda g: g, other=lambda g: g)
-minus = pointwise("sub", "subtract", input=lambda g: g, other=lambda g: -g)
-neg = pointwise("neg", "negative", "-input.", input=lambda g: -g)
-mul = pointwise("mul", "multiply", "input * other.", input=lambda g, other: g * other, other=lambda g, input: g * input)
-true_divide = pointwise(
+plus = binary("add", "add", "input + other.", input=lambda g: g, other=lambda g: g)
+minus = binary("sub", "subtract", "input - other.", input=lambda g: g, other=lambda g: -g)
+neg = unary("neg", "negative", "-input.", input=lambda g: -g)
+mul = binary("mul", "multiply", "input * other.", input=lambda g, other: g * other, other=lambda g, input: g * input)
+true_divide = binary(
     "div", "true_divide", "input / other.", floating=True,
     input=lambda g, other: g / other,
     other=lambda g, input, other: -g * (input / other / other),
 )  # fmt: skip
-reciprocal = pointwise("reciprocal", "reciprocal", "1 / input.", floating=True, input=lambda g, result: -g * result**2)
-sqrt = pointwise("sqrt", "sqrt", "the square root.", floating=True, input=lambda g, result: g / (2 * result))
-rsqrt = pointwise(
+reciprocal = unary("reciprocal", "reciprocal", "1 / input.", floating=True, input=lambda g, result: -g * result**2)
+sqrt = unary("sqrt", "sqrt", "The square root.", floating=True, input=lambda g, result: g / (2 * result))
+rsqrt = unary(
     "rsqrt", lambda xp, input: 1 / xp.sqrt(input), "1 / sqrt(input).", floating=True,
     input=lambda g, result: -0.5 * g * result**3,
 )  # fmt: skip
-square = pointwise("square", "square", "input * input.", input=lambda g, input: g * (2 * input))
-abs = pointwise("abs", "absolute", "the magnitude.", input=lambda g, input: g * input.sign())
-sign = pointwise("sign", lambda xp, input: (input > 0).astype("int8") - (input < 0), "-1, 0 or 1.", input=flat)
+square = unary("square", "square", "input * input.", input=lambda g, input: g * (2 * input))
+abs = unary("abs", "absolute", "The magnitude.", input=lambda g, input: g * input.sign())
+sign = unary("sign", lambda xp, input: (input > 0).astype("int8") - (input < 0), "-1, 0 or 1.", input=flat)
 
-floor = pointwise("floor", "floor", "the nearest whole number below.", input=flat)
-ceil = pointwise("ceil", "ceil", "the nearest whole number above.", input=flat)
-trunc = pointwise("trunc", "trunc", "the nearest whole number toward zero.", input=flat)
+floor = unary("floor", "floor", "The nearest whole number below.", input=flat)
+ceil = unary("ceil", "ceil", "The nearest whole number above.", input=flat)
+trunc = unary("trunc", "trunc", "The nearest whole number toward zero.", input=flat)
 _round = pointwise("round", lambda xp, input, decimals: xp.round(input, decimals), input=flat)
 
 
@@ -46,13 +50,13 @@ def _dividing(ufunc: str) -> Any:
     return kernel
 
 
-floor_divide = pointwise("floor_divide", _dividing("floor_divide"), "input // other.", input=flat, other=flat)
-remainder = pointwise(
+floor_divide = binary("floor_divide", _dividing("floor_divide"), "input // other.", input=flat, other=flat)
+remainder = binary(
     "remainder", _dividing("remainder"), "input % other, with the sign of other.",
     input=lambda g: g, other=lambda g, input, other: -g * floor_divide(input, other),
 )  # fmt: skip
-fmod = pointwise(
-    "fmod", _dividing("fmod"), "the remainder with the sign of input.",
+fmod = binary(
+    "fmod", _dividing("fmod"), "The remainder with the sign of input.",
     input=lambda g: g, other=lambda g, input, other: -g * trunc(input / other),
 )  # fmt: skip
 
@@ -100,7 +104,8 @@ def div(
 def pow(input: Tensor | float, exponent: Tensor | float, *, out: Tensor | None = None) -> Tensor:
     """input ** exponent."""
     if not is_tensor(input) and is_tensor(exponent):
-        input = exponent.new_full((), input, dtype=result_type(input, exponent))
+        result = _pow(exponent.new_full((), input, dtype=result_type(input, exponent)), exponent, out=out)
+        return relaid(result) if out is None else result
     return _pow(input, exponent, out=out)
 
 
@@ -109,33 +114,25 @@ def round(input: Tensor, *, decimals: int = 0, out: Tensor | None = None) -> Ten
     return _round(input, decimals, out=out)
 
 
-@public
 def frac(input: Tensor) -> Tensor:
     """The fractional part, with the sign of `input`."""
     return input - trunc(input)
 
 
 @scalar_may_lead("value")
-@public
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1) -> Tensor:
     """input + value * tensor1 * tensor2."""
     return add(input, tensor1 * tensor2, alpha=value)
 
 
 @scalar_may_lead("value")
-@public
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1) -> Tensor:
     """input + value * tensor1 / tensor2."""
     return add(input, tensor1 / tensor2, alpha=value)
 
 
-@public
 def lerp(input: Tensor, end: Tensor, weight: Tensor | float) -> Tensor:
     """The point a fraction `weight` of the way from `input` to `end`."""
     if not is_tensor(weight) and weight >= 0.5:
-        return end - (end - input) * (1 - weight)  # measured from the nearer end, so that a weight of 1 is exact
+        return (input - end) * (1 - weight) + end  # measured from the nearer end, so that a weight of 1 is exact
     return input + (end - input) * weight
-
-
-if not TYPE_CHECKING:
-    __all__ = declared_in(globals())

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, overload
 
 from microdl import _dtype
-from microdl._engine import is_tensor, pointwise, result_type
+from microdl._engine import is_tensor, pointwise, relaid, result_type
 from microdl._errors import ShapeError
-from microdl._ops.conventions import check_mask, declared_in, public
+from microdl._ops.conventions import binary, check_mask, unary
 
 if TYPE_CHECKING:
     from microdl._tensor import Tensor
 
+__all__ = [
+    "allclose", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "clamp", "clamp_max", "clamp_min", "eq",
+    "equal", "ge", "gt", "isclose", "isfinite", "isinf", "isnan", "le", "logical_and", "logical_not", "logical_or",
+    "logical_xor", "lt", "masked_fill", "maximum", "minimum", "nan_to_num", "ne", "where",
+]  # fmt: skip
 
-def _test(name: str, ufunc: str, doc: str, operands: tuple[str, ...] = ("input", "other")) -> pointwise:
-    return pointwise(name, ufunc, doc, dtype=_dtype.bool, **dict.fromkeys(operands))
-
+_test = functools.partial(binary, dtype=_dtype.bool, input=None, other=None)
+_property = functools.partial(unary, dtype=_dtype.bool, input=None)
 
 eq = _test("eq", "equal", "input == other.")
 ne = _test("ne", "not_equal", "input != other.")
@@ -24,20 +29,20 @@ lt = _test("lt", "less", "input < other.")
 le = _test("le", "less_equal", "input <= other.")
 gt = _test("gt", "greater", "input > other.")
 ge = _test("ge", "greater_equal", "input >= other.")
-logical_and = _test("logical_and", "logical_and", "whether both are non-zero.")
-logical_or = _test("logical_or", "logical_or", "whether either is non-zero.")
-logical_xor = _test("logical_xor", "logical_xor", "whether exactly one is non-zero.")
-logical_not = _test("logical_not", "logical_not", "whether it is zero.", ("input",))
-isnan = _test("isnan", "isnan", "whether it is NaN.", ("input",))
-isinf = _test("isinf", "isinf", "whether it is infinite.", ("input",))
-isfinite = _test("isfinite", "isfinite", "whether it is neither infinite nor NaN.", ("input",))
+logical_and = _test("logical_and", "logical_and", "Whether both are non-zero.")
+logical_or = _test("logical_or", "logical_or", "Whether either is non-zero.")
+logical_xor = _test("logical_xor", "logical_xor", "Whether exactly one is non-zero.")
+logical_not = _property("logical_not", "logical_not", "Whether it is zero.")
+isnan = _property("isnan", "isnan", "Whether it is NaN.")
+isinf = _property("isinf", "isinf", "Whether it is infinite.")
+isfinite = _property("isfinite", "isfinite", "Whether it is neither infinite nor NaN.")
 
-bitwise_and = pointwise("bitwise_and", "bitwise_and", "input & other.", input=None, other=None)
-bitwise_or = pointwise("bitwise_or", "bitwise_or", "input | other.", input=None, other=None)
-bitwise_xor = pointwise("bitwise_xor", "bitwise_xor", "input ^ other.", input=None, other=None)
-bitwise_not = pointwise("bitwise_not", "invert", "~input.", input=None)
-shift_left = pointwise("shift_left", "left_shift", input=None, other=None)
-shift_right = pointwise("shift_right", "right_shift", input=None, other=None)
+bitwise_and = binary("bitwise_and", "bitwise_and", "input & other.", input=None, other=None)
+bitwise_or = binary("bitwise_or", "bitwise_or", "input | other.", input=None, other=None)
+bitwise_xor = binary("bitwise_xor", "bitwise_xor", "input ^ other.", input=None, other=None)
+bitwise_not = unary("bitwise_not", "invert", "~input.", input=None)
+shift_left = binary("shift_left", "left_shift", "input << other.", input=None, other=None)
+shift_right = binary("shift_right", "right_shift", "input >> other.", input=None, other=None)
 
 _where = pointwise(
     "where", lambda xp, condition, input, other: xp.where(condition, input, other),
@@ -50,28 +55,43 @@ def _share(g: Tensor, tied: Tensor, lost: Tensor) -> Tensor:
     return _where(lost, 0, _where(tied, g / 2, g))
 
 
-maximum = pointwise(
-    "maximum", "maximum", "the larger of the two; a tie shares the gradient.",
+maximum = binary(
+    "maximum", "maximum", "The larger of the two; a tie shares the gradient.",
     input=lambda g, input, other: _share(g, input == other, input < other),
     other=lambda g, input, other: _share(g, input == other, input > other),
 )  # fmt: skip
-minimum = pointwise(
-    "minimum", "minimum", "the smaller of the two; a tie shares the gradient.",
+minimum = binary(
+    "minimum", "minimum", "The smaller of the two; a tie shares the gradient.",
     input=lambda g, input, other: _share(g, input == other, input > other),
     other=lambda g, input, other: _share(g, input == other, input < other),
 )  # fmt: skip
-clamp_min = pointwise(
-    "clamp_min", "maximum", "input, raised to min where it is lower.",
+_clamp_min = pointwise(
+    "clamp_min", "maximum",
     input=lambda g, input, min: _where(input >= min, g, 0), min=lambda g, input, min: _where(input < min, g, 0),
 )  # fmt: skip
-clamp_max = pointwise(
-    "clamp_max", "minimum", "input, lowered to max where it is higher.",
+_clamp_max = pointwise(
+    "clamp_max", "minimum",
     input=lambda g, input, max: _where(input <= max, g, 0), max=lambda g, input, max: _where(input > max, g, 0),
 )  # fmt: skip
 
 
-@public
-def where(condition: Tensor, input: Tensor | float | None = None, other: Tensor | float | None = None) -> Any:
+def clamp_min(input: Tensor, min: Tensor | float, *, out: Tensor | None = None) -> Tensor:
+    """input, raised to min where it is lower."""
+    return _clamp_min(input, min, out=out)
+
+
+def clamp_max(input: Tensor, max: Tensor | float, *, out: Tensor | None = None) -> Tensor:
+    """input, lowered to max where it is higher."""
+    return _clamp_max(input, max, out=out)
+
+
+@overload
+def where(condition: Tensor) -> tuple[Tensor, ...]: ...
+@overload
+def where(condition: Tensor, input: Tensor | float, other: Tensor | float) -> Tensor: ...
+def where(
+    condition: Tensor, input: Tensor | float | None = None, other: Tensor | float | None = None
+) -> Tensor | tuple[Tensor, ...]:
     """`input` where `condition` holds and `other` elsewhere. Given `condition` alone, the indices where it holds."""
     if input is None or other is None:
         if input is not other:
@@ -85,14 +105,18 @@ def where(condition: Tensor, input: Tensor | float | None = None, other: Tensor 
     return _where(condition, input, other)
 
 
-@public
+def where_else(input: Tensor, condition: Tensor, other: Tensor | float) -> Tensor:
+    """This tensor where `condition` holds, and `other` elsewhere."""
+    return where(condition, input, other)
+
+
 def masked_fill(input: Tensor, mask: Tensor, value: Tensor | float) -> Tensor:
     """`input`, with `value` where `mask` holds."""
     check_mask("masked_fill", mask)
-    return _where(mask, value.to(input.dtype) if is_tensor(value) else input.dtype.numpy.type(value).item(), input)
+    filler = value.to(input.dtype) if is_tensor(value) else input.dtype.numpy.type(value).item()
+    return relaid(_where(mask, filler, input))
 
 
-@public
 def clamp(input: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
     """Limit each element to [min, max]. Where min > max, max wins."""
     if max is not None:
@@ -102,7 +126,6 @@ def clamp(input: Tensor, min: Tensor | float | None = None, max: Tensor | float 
     return clamp_min(input, min)
 
 
-@public
 def nan_to_num(
     input: Tensor, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Tensor:
@@ -115,7 +138,6 @@ def nan_to_num(
     return _where(input == -math.inf, limits.min if neginf is None else neginf, result)
 
 
-@public
 def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
     """Whether |input - other| <= atol + rtol * |other|, element by element."""
     distance = maximum(input, other) - minimum(input, other)
@@ -123,17 +145,11 @@ def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8
     return close | (isnan(input) & isnan(other)) if equal_nan else close
 
 
-@public
 def allclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
     """Whether `isclose` holds everywhere."""
     return bool(isclose(input.detach(), other.detach(), rtol, atol, equal_nan).all())
 
 
-@public
 def equal(input: Tensor, other: Tensor) -> bool:
     """Whether the two have the same shape and elements."""
     return input.shape == other.shape and bool((input == other).all())
-
-
-if not TYPE_CHECKING:
-    __all__ = declared_in(globals())

@@ -12,6 +12,7 @@ import operator
 from typing import TYPE_CHECKING, Any
 
 from microdl._engine import bilinear, is_tensor, linear
+from microdl._engine.strides import Spec, Strides, has_channels_last, pixel_major, same_format
 from microdl._errors import ShapeError
 from microdl._kernels.geometry import ConvGeometry
 from microdl._size import Ints, Shape, per_axis
@@ -53,6 +54,11 @@ def _bias_grad_shape(grad: Shape, geometry: ConvGeometry) -> Shape:
     return grad[1:2]
 
 
+def _conv_strides(shape: Shape, input: Spec, weight: Spec, *others: Any) -> Strides:
+    """Channels last if either operand has them so. In 1-D only the weight counts."""
+    return pixel_major(shape) if has_channels_last(weight, (3,)) else same_format(shape, input, weight)
+
+
 class _Convolution(bilinear):
     """An op that users call directly, as a convolution or as a transposed one."""
 
@@ -64,13 +70,13 @@ class _Convolution(bilinear):
 
 
 conv = _Convolution(
-    "conv", None, _conv_shape, floating=True,
+    "conv", None, _conv_shape, floating=True, strides=_conv_strides,
     input=lambda g, weight, geometry: conv_input_grad(g, weight, None, geometry),
     weight=lambda g, input, geometry: conv_weight_grad(input, g, geometry),
     bias=lambda g, geometry: conv_bias_grad(g, geometry),
 )  # fmt: skip
 conv_input_grad = _Convolution(
-    "conv_input_grad", None, _input_grad_shape, floating=True,
+    "conv_input_grad", None, _input_grad_shape, floating=True, strides=_conv_strides,
     grad=lambda g, weight, geometry: conv(g, weight, None, geometry),
     weight=lambda g, grad, geometry: conv_weight_grad(g, grad, geometry),
     bias=lambda g, geometry: conv_bias_grad(g, geometry),

@@ -1,15 +1,16 @@
-"""What the op families have in common: stock rules, `out=`, NumPy's spellings of keywords, and in-place forms."""
+"""What the op families have in common: stock rules, the functions of elementwise ops, and in-place forms."""
 
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from microdl import _dtype
-from microdl._engine import is_tensor, pointwise, state
-from microdl._engine.op import positional
-from microdl._errors import DTypeError, ShapeError
+from microdl._engine import Op, is_tensor, pointwise, writes
+from microdl._engine.strides import Spec, Strides
+from microdl._errors import DTypeError
 from microdl._size import Shape
 
 if TYPE_CHECKING:
@@ -17,13 +18,17 @@ if TYPE_CHECKING:
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
-
-_NUMPY_SPELLINGS = {"axis": "dim", "keepdims": "keepdim"}
+First = TypeVar("First")
 
 
 def same_shape(input: Shape, *options: Any) -> Shape:
     """The shape rule of an op that keeps its input's shape."""
     return input
+
+
+def same_strides(shape: Shape, input: Spec, *options: Any) -> Strides:
+    """The strides rule of an op that keeps its input's strides."""
+    return input.strides
 
 
 def flat(g: Tensor) -> Tensor:
@@ -37,61 +42,47 @@ def check_mask(name: str, mask: Any) -> None:
         raise DTypeError(f"{name} needs a bool Tensor as its mask, got {getattr(mask, 'dtype', type(mask).__name__)}")
 
 
-def declared_in(namespace: dict[str, Any]) -> list[str]:
-    """The `__all__` of an elementwise family: its own functions, and its ops that have a description.
-
-    Set it under `if not TYPE_CHECKING`. A type checker cannot work the list out, and with none it exports every name.
-    """
-
-    def is_declared(value: Any) -> bool:
-        is_own = isinstance(value, pointwise) or getattr(value, "__module__", None) == namespace["__name__"]
-        return is_own and bool(value.__doc__)
-
-    return [name for name, value in namespace.items() if not name.startswith("_") and is_declared(value)]
+def parameters_of(function: Any) -> dict[str, Any]:
+    """The annotation of each named parameter. Far quicker than `inspect.signature`, and this runs at import."""
+    if isinstance(function, functools.partial):
+        return dict(list(parameters_of(function.func).items())[len(function.args) :])
+    if hasattr(function, "__wrapped__") and not hasattr(function, "__signature__"):
+        return parameters_of(function.__wrapped__)
+    code = function.__code__
+    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return {name: function.__annotations__.get(name) for name in names}
 
 
-def public(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """Check that `input` is a Tensor, and accept `out=`, `axis=` and `keepdims=`."""
-    takes_tensor = positional(function)[:1] == ("input",)
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if takes_tensor and args and not is_tensor(args[0]):
-            raise TypeError(f"{function.__name__} needs a Tensor, got {type(args[0]).__name__}")
-        if not kwargs:
-            return function(*args, **kwargs)
-        kwargs = {_NUMPY_SPELLINGS.get(name, name): value for name, value in kwargs.items()}
-        if (out := kwargs.pop("out", None)) is None:
-            return function(*args, **kwargs)
-        if state.grad_enabled and any(is_tensor(arg) and arg.requires_grad for arg in (*args, *kwargs.values())):
-            args = tuple(_safe_from(out, arg) for arg in args)
-        return _store(function.__name__, function(*args, **kwargs), out)
-
-    return call
+def fixing(
+    function: Callable[Concatenate[First, Parameters], Result], first: First, name: str, doc: str | None
+) -> Callable[Parameters, Result]:
+    """`function` with its first argument fixed, under a name of its own."""
+    fixed: Any = functools.partial(function, first)
+    fixed.__name__, fixed.__doc__ = name, doc
+    return fixed
 
 
-def _safe_from(out: Any, arg: Any) -> Any:
-    """Backward may need an argument that writing to `out` would spoil."""
-    return arg.clone() if is_tensor(arg) and is_tensor(out) and arg._memory is out._memory else arg
+def _of_one(op: Op, /, input: Tensor, *, out: Tensor | None = None) -> Tensor:
+    return op.run(*op.prepare((input,)))[0] if out is None else writes.write(out, op, (input,))
 
 
-def _store(name: str, result: Any, out: Any) -> Any:
-    if isinstance(result, tuple):
-        return type(result)(*(_store(name, part, target) for part, target in zip(result, out, strict=True)))
-    if not out.numel():  # an empty `out` takes any shape
-        out.resize_(result.shape)
-    if result.shape != out.shape:
-        raise ShapeError(f"{name} gives shape {tuple(result.shape)}, which cannot be written into {tuple(out.shape)}")
-    if not _dtype.can_cast(result.dtype, out.dtype):
-        raise DTypeError(f"{name} gives {result.dtype}, which cannot be written into a tensor of {out.dtype}")
-    return out.copy_(result)
+def _of_two(op: Op, /, input: Tensor | float, other: Tensor | float, *, out: Tensor | None = None) -> Tensor:
+    return op.run(*op.prepare((input, other)))[0] if out is None else writes.write(out, op, (input, other))
+
+
+def _declaring(form: Callable[Concatenate[Op, Parameters], Tensor]) -> Callable[..., Callable[Parameters, Tensor]]:
+    return lambda name, kernel, doc, **rules: fixing(form, pointwise(name, kernel, **rules), name, doc)
+
+
+# Each declares a `pointwise` op from (name, kernel, docstring, **rules), and returns the function that applies it.
+unary, binary = _declaring(_of_one), _declaring(_of_two)
 
 
 def scalar_may_lead(keyword: str) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]:
     """Also accept the old order, with a scaling factor second: `x.add_(-rate, step)` for `alpha=-rate`."""
 
     def decorate(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-        arity = len(positional(getattr(function, "__wrapped__", function)))
+        arity = function.__code__.co_argcount
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Result:
@@ -104,17 +95,36 @@ def scalar_may_lead(keyword: str) -> Callable[[Callable[Parameters, Result]], Ca
     return decorate
 
 
-def with_in_place(function: Callable[..., Tensor]) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
-    """A function that takes `out=`, and its form that writes into its first argument."""
+def in_place(function: Callable[Parameters, Tensor]) -> Callable[Parameters, Tensor]:
+    """The form of a function that writes into its first argument."""
+    name, parameters, signature = f"{function.__name__}_", parameters_of(function), inspect.signature(function)
+    apply: Callable[..., Tensor] = function
 
-    def in_place(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return function(input, *args, out=input, **kwargs)
+    def form(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if "inplace" in parameters:
+            return apply(input, *args, inplace=True, **kwargs)
+        if "out" in parameters:
+            return apply(input, *args, out=input, **kwargs)
+        return writes.write_result(name, input, function, (input, *args), kwargs)
 
-    in_place.__name__ = in_place.__qualname__ = f"{function.__name__}_"
-    in_place.__doc__ = f"`{function.__name__}`, in place."
-    return function, in_place
+    kept = [each for each in signature.parameters.values() if each.name not in ("inplace", "out")]
+    vars(form)["__signature__"] = signature.replace(parameters=kept)
+    form.__name__, form.__doc__ = name, f"`{function.__name__}`, in place."
+    return form  # type: ignore[return-value]
 
 
-def reflected(function: Callable[..., Tensor]) -> Callable[[Tensor, Any], Tensor]:
+def with_in_place(
+    function: Callable[Parameters, Tensor],
+) -> tuple[Callable[Parameters, Tensor], Callable[Parameters, Tensor]]:
+    """A function and its `in_place` form."""
+    return function, in_place(function)
+
+
+def reflected(function: Callable[..., Tensor]) -> Callable[[Tensor, Tensor | float], Tensor]:
     """The method that serves `other - tensor` and the like."""
     return lambda tensor, other: function(other, tensor)
+
+
+def of_numbers(function: Callable[..., Tensor]) -> Callable[[Tensor, Any], Tensor]:
+    """An operator that leaves other operands to Python: `tensor == None` is False, and `[0] * tensor` a list."""
+    return lambda input, other: function(input, other) if hasattr(other, "__float__") else NotImplemented

@@ -10,10 +10,13 @@ import numpy as np
 from microdl import _dtype
 from microdl._device import backend_of
 from microdl._device import device as Device
-from microdl._engine import is_tensor, linear, pointwise, wrap
+from microdl._engine import is_tensor, linear, pointwise, relaid, spec_of, wrap
+from microdl._engine.strides import Spec, Strides, agree, has_channels_last, pixel_major, preserving, row_major
+from microdl._engine.variable import strides_of
 from microdl._errors import ShapeError
 from microdl._kernels.backend import META, Array
-from microdl._ops.conventions import flat, public, same_shape
+from microdl._ops.conventions import flat, same_shape
+from microdl._size import Shape
 
 if TYPE_CHECKING:
     from microdl._tensor import Tensor
@@ -24,7 +27,7 @@ __all__ = [
 
 
 class memory_format(enum.Enum):
-    """An order of elements in memory. It never changes a result, and microdl picks the fast one by itself."""
+    """An order of elements in memory, as `stride()` shows it. It changes no value, and convolutions do not need it."""
 
     preserve_format = "preserve_format"
     contiguous_format = "contiguous_format"
@@ -36,6 +39,7 @@ class memory_format(enum.Enum):
 
 
 preserve_format, contiguous_format, channels_last, channels_last_3d = memory_format
+_RANKS = {channels_last: 4, channels_last_3d: 5}
 _ORDERS = {preserve_format: "kept", contiguous_format: "rows", channels_last: "pixels", channels_last_3d: "pixels"}
 
 
@@ -44,6 +48,12 @@ def _clone_kernel(xp: Any, input: Array, order: str) -> Array:
         return xp.moveaxis(xp.moveaxis(input, 1, -1).copy("C"), -1, 1)
     # The strides of an expanded array say nothing of a useful order.
     return input.copy("K" if order == "kept" and 0 not in input.strides else "C")
+
+
+def _strides_in(shape: Shape, input: Spec, order: str) -> Strides:
+    return (
+        preserving(shape, input) if order == "kept" else pixel_major(shape) if order == "pixels" else row_major(shape)
+    )
 
 
 def _assign_kernel(xp: Any, input: Array, source: Array, *, out: Array = None) -> Array:
@@ -58,37 +68,74 @@ class _Transfer(linear):
 
     computes = False
 
-    def compute(self, plan: Any, args: tuple[Any, ...], arrays: list[Any], recording: bool, out: Any) -> Any:
-        source, destination = plan.backend, plan.result_backend
+    def compute(self, call: Any, args: tuple[Any, ...], arrays: list[Any], recording: bool, out: Any) -> Any:
+        source, destination = call.backend, call.result_backend
         moved = destination.upload(arrays[0] if destination is META else source.download(arrays[0]))
-        return self.finish(plan, args, (wrap(moved, destination),), recording)
+        return self.finish(call, args, (wrap(moved, destination, call.strides),), recording)
 
 
-_clone = linear("clone", _clone_kernel, same_shape, input=lambda g: g)
+_clone = linear("clone", _clone_kernel, same_shape, strides=_strides_in, input=lambda g: g)
 _cast = linear(
-    "cast", lambda xp, input, dtype: input.astype(dtype.numpy), same_shape, input=lambda g, source: g.to(source.dtype)
+    "cast", lambda xp, input, dtype: input.astype(dtype.numpy), same_shape, strides=preserving,
+    input=lambda g, source: g.to(source.dtype),
+)  # fmt: skip
+_transfer = _Transfer(
+    "transfer", None, same_shape, ("input", "device"), strides=preserving, input=lambda g, source: g.to(source.device)
 )
-_transfer = _Transfer("transfer", None, same_shape, ("input", "device"), input=lambda g, source: g.to(source.device))
 overwrite = pointwise("copy", _assign_kernel, input=flat, source=lambda g: g)
+overwrite_unseen = pointwise("copy_unseen", _assign_kernel, input=lambda g: g, source=None)  # as through `detach()`
 
 
 def order_of(name: str, input: Tensor, format: memory_format) -> str:
     """Check a `memory_format` argument against the tensor's rank."""
     if format not in _ORDERS:
         raise TypeError(f"{name} needs a memory_format such as microdl.channels_last, got {format!r}")
-    if input.ndim != {channels_last: 4, channels_last_3d: 5}.get(format, input.ndim):
+    if input.ndim != _RANKS.get(format, input.ndim):
         raise ShapeError(f"{name} cannot give a tensor of shape {tuple(input.shape)} the format {format!r}")
     return _ORDERS[format]
 
 
-@public
+def strides_in(name: str, input: Tensor, format: memory_format) -> Strides:
+    """The strides of a copy of `input` in that format."""
+    return _strides_in(input._array.shape, spec_of(input), order_of(name, input, format))
+
+
+def is_contiguous(input: Tensor, memory_format: memory_format = contiguous_format) -> bool:
+    """Whether the elements lie in that order, without gaps."""
+    shape = input._array.shape
+    if memory_format in (contiguous_format, preserve_format):
+        return input._strides is None or agree(shape, input._strides, row_major(shape))
+    if input.ndim != _RANKS.get(memory_format, input.ndim):
+        return False
+    return agree(shape, strides_of(input), strides_in("is_contiguous", input, memory_format))
+
+
+def contiguous(input: Tensor, memory_format: memory_format = contiguous_format) -> Tensor:
+    """This tensor if its elements lie in that order without gaps, and otherwise such a copy."""
+    if is_contiguous(input, memory_format):
+        return input
+    if memory_format is preserve_format:
+        raise ShapeError("contiguous needs a memory_format other than preserve_format")
+    return clone(input, memory_format=memory_format)
+
+
+def restrided(input: Tensor, format: memory_format) -> Tensor:
+    """A copy with the strides of that format, whose array keeps its order: the one in which kernels like weights."""
+    return relaid(clone(input), strides_in("to", input, format))
+
+
+def laid_like(result: Tensor, model: Tensor) -> Tensor:
+    """A formula's new result, with the order of axes that `model` has."""
+    return relaid(result, model._strides and preserving(model._array.shape, spec_of(model)))
+
+
 def clone(input: Tensor, *, memory_format: memory_format = preserve_format) -> Tensor:
     """A copy in new memory, through which gradients flow."""
     return _clone(input, order_of("clone", input, memory_format))
 
 
 def packed_copy(input: Tensor) -> Tensor:
-    """A C-contiguous copy."""
+    """A contiguous copy, whose array is so too."""
     return _clone(input, "rows")
 
 
@@ -147,6 +194,15 @@ def to(
         result = _transfer(result, Device(device))
     if dtype is not None and dtype is not input.dtype:
         result = _cast(result, dtype)
-    if memory_format not in (None, preserve_format):
-        result = result.contiguous(memory_format=memory_format)
-    return clone(result) if result is input and (copy or flags[1:] == [True]) else result
+    copies = result is input and (copy or flags[1:] == [True])
+    if memory_format is None or memory_format is preserve_format:
+        return clone(result) if copies else result
+    is_last = order_of("to", input, memory_format) == "pixels"
+    if result is input and not copies and has_channels_last(spec_of(input)) == is_last:
+        return input
+    return clone(result, memory_format=memory_format)
+
+
+def cast_to(dtype: _dtype.dtype, /, input: Tensor, memory_format: memory_format | None = None) -> Tensor:
+    """With its first argument fixed, a method such as `float`."""
+    return to(input, dtype=dtype, memory_format=memory_format)

@@ -3,28 +3,32 @@
 from __future__ import annotations
 
 import enum
+import inspect
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypedDict, Unpack
 
 import numpy as np
 
 from microdl import _dtype
 from microdl._device import CPU, DeviceLike, backend_of
-from microdl._engine import array_of, is_tensor, values_of, wrap
+from microdl._engine import is_tensor, relaid, spec_of, storage, values_of, wrap
+from microdl._engine.strides import extent, preserving
 from microdl._errors import DTypeError, ShapeError
 from microdl._kernels.backend import META, hollow
-from microdl._ops.conventions import public
-from microdl._ops.copying import order_of, preserve_format
+from microdl._ops.copying import contiguous_format, memory_format, preserve_format, strides_in
 from microdl._size import Shape, integers
 
 if TYPE_CHECKING:
     from microdl._tensor import Tensor
 
 __all__ = [
-    "arange", "as_tensor", "empty", "empty_like", "eye", "from_dlpack", "from_numpy", "full", "full_like", "layout",
-    "linspace", "logspace", "ones", "ones_like", "sparse_coo", "strided", "tensor", "zeros", "zeros_like",
+    "arange", "as_tensor", "empty", "empty_like", "empty_strided", "eye", "from_dlpack", "from_numpy", "full",
+    "full_like", "layout", "linspace", "logspace", "ones", "ones_like", "sparse_coo", "strided", "tensor", "zeros",
+    "zeros_like",
 ]  # fmt: skip
+
+Parameters = ParamSpec("Parameters")
 
 
 class layout(enum.Enum):
@@ -77,6 +81,12 @@ def build(
     return result.requires_grad_() if requires_grad else result
 
 
+class LikeOptions(Options, total=False):
+    """The keywords of the constructors that follow another tensor."""
+
+    memory_format: memory_format
+
+
 def sizes_of(name: str, sizes: Sequence[Any], size: Sequence[int] | None) -> Shape:
     """A shape given as separate sizes, as one sequence, or by the keyword `size`."""
     return integers(name, sizes if size is None else size)
@@ -84,10 +94,15 @@ def sizes_of(name: str, sizes: Sequence[Any], size: Sequence[int] | None) -> Sha
 
 def like(input: Tensor, options: Any) -> Any:
     """`options`, taking the dtype and device from `input` unless they are given."""
-    order_of("a new tensor", input, options.pop("memory_format", preserve_format))
     return {"dtype": input.dtype, "device": input.device} | {
         name: value for name, value in options.items() if value is not None
     }
+
+
+def made_like(name: str, input: Tensor, make: Callable[..., Tensor], options: Any) -> Tensor:
+    """`make(shape, **options)` with the shape of `input` and, unless they are given, its dtype, device and strides."""
+    strides = strides_in(name, input, options.pop("memory_format", preserve_format))
+    return relaid(make(input._array.shape, **like(input, options)), strides)
 
 
 def _is_nested(data: Any) -> bool:
@@ -107,22 +122,31 @@ def _holds_float64(data: Any) -> bool:
     return any(map(_holds_float64, data)) if _is_nested(data) else getattr(data, "dtype", None) == np.float64
 
 
+def _has_plain_strides(data: Any) -> bool:
+    """Whether this is an array of numbers that steps by whole elements, as a field of a packed record does not."""
+    return isinstance(data, np.ndarray) and data.itemsize > 0 and not any(step % data.itemsize for step in data.strides)
+
+
 def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
     """A tensor with a copy of `data`: numbers, nested lists, an array or a tensor. Python floats become float32."""
     if is_tensor(data):
         options.setdefault("device", data.device)
+    model = data if is_tensor(data) else storage.as_it_lies(data, CPU) if _has_plain_strides(data) else None
     values = np.asarray(data := _plain(data))
     if values.dtype.kind in "OSU":
         raise DTypeError(f"tensor needs numbers, got {values.dtype} from a {type(data).__name__}")
     usual = None
     if options.get("dtype") is None and (values.dtype != np.float64 or _holds_float64(data)):
         usual = _dtype.from_numpy_dtype(values.dtype.newbyteorder("=") if not values.dtype.isnative else values.dtype)
-    return build("tensor", values.shape, lambda xp, dtype: np.array(values, dtype, order="C"), usual, **options)
+    result = build("tensor", values.shape, lambda xp, dtype: np.array(values, dtype, order="C"), usual, **options)
+    if model is None or model._strides is None:
+        return result
+    return relaid(result, preserving(values.shape, spec_of(result)._replace(strides=model._strides)))
 
 
 def as_tensor(data: Any, dtype: _dtype.dtype | None = None, device: DeviceLike | None = None) -> Tensor:
     """Like `tensor`, but a tensor or array is shared, not copied, where its dtype and device allow."""
-    if isinstance(data, np.ndarray):
+    if _has_plain_strides(data):
         data = from_numpy(data)
     return data.to(device=device, dtype=dtype) if is_tensor(data) else tensor(data, dtype=dtype, device=device)
 
@@ -132,7 +156,7 @@ def from_numpy(ndarray: np.ndarray) -> Tensor:
     if not isinstance(ndarray, np.ndarray):
         raise TypeError(f"from_numpy needs a NumPy array, got {type(ndarray).__name__}")
     _dtype.from_numpy_dtype(ndarray.dtype)
-    return wrap(ndarray.view(np.ndarray), CPU)  # a view, so that the caller cannot reshape it under us
+    return storage.foreign(ndarray.view(np.ndarray), CPU)  # a view, so that the caller cannot reshape it under us
 
 
 def from_dlpack(ext_tensor: Any) -> Tensor:
@@ -142,35 +166,39 @@ def from_dlpack(ext_tensor: Any) -> Tensor:
         backend = backend_of("cuda")
     array = backend.xp.from_dlpack(ext_tensor)
     _dtype.from_numpy_dtype(array.dtype)
-    return wrap(array, backend)
+    return storage.foreign(array, backend)
 
 
-@public
 def empty(
-    *sizes: Any, size: Sequence[int] | None = None, memory_format: Any = None, **options: Unpack[Options]
+    *sizes: Any,
+    size: Sequence[int] | None = None,
+    memory_format: memory_format | None = None,
+    **options: Unpack[Options],
 ) -> Tensor:
     """A tensor whose values are not yet set."""
     shape = sizes_of("empty", sizes, size)
     result = build("empty", shape, lambda xp, dtype: xp.empty(shape, dtype), **options)
-    if memory_format is not None:
-        result.data = result.detach().contiguous(memory_format)
-    return result
+    return result if memory_format is None else relaid(result, strides_in("empty", result, memory_format))
 
 
-@public
+def empty_strided(size: Sequence[int], stride: Sequence[int], **options: Unpack[Options]) -> Tensor:
+    """`empty` with these strides."""
+    shape, strides = integers("empty_strided", (size,)), integers("empty_strided", (stride,))
+    memory = empty(max(extent(shape, strides).stop, 0) if len(shape) == len(strides) else 0, **options)
+    return memory.detach().as_strided(shape, strides).detach().requires_grad_(memory.requires_grad)
+
+
 def zeros(*sizes: Any, size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
     """A tensor of zeros."""
     shape = sizes_of("zeros", sizes, size)
     return build("zeros", shape, lambda xp, dtype: xp.zeros(shape, dtype), **options)
 
 
-@public
 def ones(*sizes: Any, size: Sequence[int] | None = None, **options: Unpack[Options]) -> Tensor:
     """A tensor of ones."""
     return full(sizes_of("ones", sizes, size), 1.0, **options)
 
 
-@public
 def full(size: Sequence[int], fill_value: Any, **options: Unpack[Options]) -> Tensor:
     """A tensor of one value, whose Python type chooses the dtype."""
     shape, value = integers("full", (size,)), _number(fill_value)
@@ -184,17 +212,19 @@ def _number(value: Any) -> Any:
     return value
 
 
-@public
-def empty_like(input: Tensor, **options: Any) -> Tensor:
+def empty_like(input: Tensor, **options: Unpack[LikeOptions]) -> Tensor:
     """`empty` with the shape, dtype, device and memory order of `input`."""
-    options, source = like(input, options), array_of(input)
-    if backend_of(options["device"]) is not input._backend or 0 in source.strides:
-        return empty(source.shape, **options)
-    return build("empty_like", source.shape, lambda xp, dtype: xp.empty_like(source, dtype), **options)
+    source, keeps_order = input._array, options.get("memory_format") is not contiguous_format
+
+    def make(shape: Shape, **chosen: Any) -> Tensor:
+        if not keeps_order or backend_of(chosen["device"]) is not input._backend or 0 in source.strides:
+            return empty(shape, **chosen)
+        return build("empty_like", shape, lambda xp, dtype: xp.empty_like(source, dtype), **chosen)
+
+    return made_like("empty_like", input, make, options)
 
 
-@public
-def full_like(input: Tensor, fill_value: Any, **options: Any) -> Tensor:
+def full_like(input: Tensor, fill_value: Any, **options: Unpack[LikeOptions]) -> Tensor:
     """`full` with the shape, dtype, device and memory order of `input`."""
     result = empty_like(input, **options)
     if result._backend is not META:
@@ -202,37 +232,35 @@ def full_like(input: Tensor, fill_value: Any, **options: Any) -> Tensor:
     return result
 
 
-@public
-def zeros_like(input: Tensor, **options: Any) -> Tensor:
+def zeros_like(input: Tensor, **options: Unpack[LikeOptions]) -> Tensor:
     """`zeros` with the shape, dtype, device and memory order of `input`."""
     return full_like(input, 0, **options)
 
 
-@public
-def ones_like(input: Tensor, **options: Any) -> Tensor:
+def ones_like(input: Tensor, **options: Unpack[LikeOptions]) -> Tensor:
     """`ones` with the shape, dtype, device and memory order of `input`."""
     return full_like(input, 1, **options)
 
 
-def new(constructor: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def new(constructor: Callable[Parameters, Tensor]) -> Callable[Concatenate[Tensor, Parameters], Tensor]:
     """The `new_` method for a constructor."""
 
-    def method(input: Tensor, *args: Any, **options: Any) -> Tensor:
+    def method(input: Tensor, /, *args: Any, **options: Any) -> Tensor:
         return constructor(*args, **like(input, options))
 
-    method.__name__ = method.__qualname__ = f"new_{constructor.__name__}"
+    signature = inspect.signature(constructor)
+    own = inspect.Parameter("input", inspect.Parameter.POSITIONAL_ONLY, annotation="Tensor")
+    vars(method)["__signature__"] = signature.replace(parameters=[own, *signature.parameters.values()])
     method.__doc__ = f"`{constructor.__name__}`, with this tensor's dtype and device."
     return method
 
 
-@public
 def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
     """The identity matrix, or its n by m corner."""
     shape = integers("eye", (n, n if m is None else m))
     return build("eye", shape, lambda xp, dtype: np.eye(shape[0], shape[1]).astype(dtype), **options)
 
 
-@public
 def arange(start: Any = None, end: Any = None, step: Any = 1, **options: Unpack[Options]) -> Tensor:
     """start, start + step, ... short of `end`. One number alone is the end."""
     start, end, step = map(_number, (0, start, step) if end is None else (0 if start is None else start, end, step))
@@ -244,14 +272,12 @@ def arange(start: Any = None, end: Any = None, step: Any = 1, **options: Unpack[
     )
 
 
-@public
 def linspace(start: Any, end: Any, steps: int, **options: Unpack[Options]) -> Tensor:
     """`steps` evenly spaced values from `start` to `end`, inclusive."""
     ends = _number(start), _number(end)
     return build("linspace", (steps,), lambda xp, dtype: np.linspace(*ends, steps).astype(dtype), **options)
 
 
-@public
 def logspace(start: Any, end: Any, steps: int, base: float = 10.0, **options: Unpack[Options]) -> Tensor:
     """`base` to the powers of `linspace(start, end, steps)`."""
     ends = _number(start), _number(end)

@@ -85,9 +85,14 @@ def _contract(
     rows = [name for name in left_names if name not in right_names and name in later]
     columns = [name for name in right_names if name not in left_names and name in later]
 
+    if not inner:  # nothing is summed
+        left, right = _arranged(left, left_names, batch + rows), _arranged(right, right_names, batch + columns)
+        left, right = left[(..., *[None] * len(columns))], right[(*[slice(None)] * len(batch), *[None] * len(rows))]
+        return left * right, batch + rows + columns
+
     def matrices(tensor: Tensor, names: Labels, *groups: Labels) -> Tensor:
         arranged = _arranged(tensor, names, [name for group in groups for name in group])
-        return arranged.view([math.prod(sizes[name] for name in group) for group in groups])
+        return arranged.reshape([math.prod(sizes[name] for name in group) for group in groups])
 
     product = matrices(left, left_names, batch, rows, inner) @ matrices(right, right_names, batch, inner, columns)
     return product.view([sizes[name] for name in batch + rows + columns]), batch + rows + columns

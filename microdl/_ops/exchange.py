@@ -9,9 +9,12 @@ import numpy as np
 
 from microdl import _dtype
 from microdl._device import CPU, backend_of
-from microdl._engine import array_of, state, values_of, wrap
+from microdl._engine import Variable, relaid, spec_of, state, storage, values_of, wrap
+from microdl._engine.strides import Strides, preserving
+from microdl._engine.variable import strides_of
 from microdl._errors import ShapeError
 from microdl._kernels.backend import META
+from microdl._ops.layout import window
 
 if TYPE_CHECKING:
     from microdl._tensor import Tensor
@@ -36,13 +39,18 @@ def index(input: Tensor) -> int:
     return int(item(input))
 
 
+def _check_convertible(input: Tensor) -> None:
+    if input.requires_grad and state.grad_enabled:
+        raise RuntimeError("a tensor that requires grad cannot become an array; use tensor.detach().numpy()")
+    if input._backend is not CPU:
+        raise TypeError(f"a tensor on {input.device} cannot become an array; use tensor.cpu().numpy()")
+
+
 def numpy(input: Tensor, *, force: bool = False) -> np.ndarray:
     """An array over the same memory. With `force`, the tensor is detached and brought to the CPU first."""
-    if not force and input.requires_grad and state.grad_enabled:
-        raise RuntimeError("a tensor that requires grad cannot become an array; use tensor.detach().numpy()")
-    if not force and input._backend is not CPU:
-        raise TypeError(f"a tensor on {input.device} cannot become an array; use tensor.cpu().numpy()")
-    return values_of(input).view()  # a view, so that the caller cannot reshape it under us
+    input = input.detach().cpu() if force else input
+    _check_convertible(input)
+    return storage.expose(input).view()  # a view, so that the caller cannot reshape it under us
 
 
 def as_array(input: Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -53,42 +61,49 @@ def as_array(input: Tensor, dtype: Any = None, copy: bool | None = None) -> np.n
 def wrap_array(input: Tensor, array: Any, context: Any = None, return_scalar: bool = False) -> Tensor:
     """What a NumPy ufunc returns for a tensor."""
     _dtype.from_numpy_dtype((array := np.asarray(array)).dtype)
-    return wrap(array, CPU)
+    return storage.foreign(array, CPU)
 
 
 def dlpack(input: Tensor, **options: Any) -> Any:
     """A DLPack capsule over the same memory."""
     if input.requires_grad:
         raise BufferError("a tensor that requires grad cannot be exported; use tensor.detach()")
-    if state.observer is not None:
-        state.observer.read(input)
-    return (values_of(input) if input._backend is META else array_of(input)).__dlpack__(**options)
+    return (values_of(input) if input._backend is META else storage.expose(input)).__dlpack__(**options)
 
 
 def _attributes(input: Tensor) -> dict[str, Any]:
     """What users have set on the tensor."""
-    engine = {name for kind in type(input).__mro__ for name in vars(kind).get("__annotations__", ())}
-    return {name: value for name, value in vars(input).items() if name not in engine}
+    return {name: value for name, value in vars(input).items() if name not in Variable.__annotations__}
 
 
-def _rebuild(kind: type[Tensor], values: np.ndarray, device: str, requires_grad: bool) -> Tensor:
-    backend, tensor = backend_of(device), object.__new__(kind)
-    tensor._adopt(wrap(backend.upload(values), backend))
-    return tensor.requires_grad_(requires_grad)
+def _rebuild(
+    kind: type[Tensor], values: np.ndarray, device: str, requires_grad: bool, strides: Strides | None = None
+) -> Tensor:
+    backend = backend_of(device)
+    return storage.alias(wrap(backend.upload(values), backend, strides), kind).requires_grad_(requires_grad)
 
 
 def reduce_for_pickle(input: Tensor, protocol: Any) -> tuple[Any, ...]:
-    """The values, class, device and user's attributes; not the gradient, hooks or history."""
+    """The values, class, device, order of axes and user's attributes; not the gradient, hooks or history."""
     values = input._array if input._backend is META else values_of(input)
-    return _rebuild, (type(input), values, str(input.device), input.requires_grad), _attributes(input)
+    order = () if input._strides is None else (preserving(values.shape, spec_of(input)),)
+    return _rebuild, (type(input), values, str(input.device), input.requires_grad, *order), _attributes(input)
 
 
-def deepcopy(input: Tensor, memo: dict[int, Any]) -> Tensor:
-    """A leaf's copy, with its gradient."""
+def deepcopy(input: Tensor, memo: dict[Any, Any]) -> Tensor:
+    """A leaf's copy, with its gradient. Copies of tensors that share memory do so too."""
     if not input.is_leaf:
         raise RuntimeError("only leaves can be deep-copied; use tensor.detach().clone() on a computed tensor")
-    duplicate = memo[id(input)] = object.__new__(type(input))
-    duplicate._adopt(input.detach().clone())
+    with storage.lock:
+        whole = storage.opened(input)
+        if whole not in memo:
+            # A storage that lies in another order is copied as it lies, which spares settling it.
+            array, strides = (whole.array, whole.strides) if whole.followers else (storage.memory_of(input), (1,))
+            memo[whole] = relaid(wrap(array if input.is_meta else array.copy("K"), input._backend), strides)
+    root = memo[whole]
+    geometry = input._array.shape, strides_of(input), input._offset
+    part = root if geometry == (root._array.shape, strides_of(root), 0) else window(root, strides_of(root), *geometry)
+    duplicate = memo[id(input)] = storage.alias(part, type(input))
     duplicate._grad = None if input._grad is None else input._grad.detach().clone()
     vars(duplicate).update(copy.deepcopy(_attributes(input), memo))
     return duplicate.requires_grad_(input.requires_grad)

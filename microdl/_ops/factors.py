@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from microdl._engine import general
+from microdl._engine import general, relaid
+from microdl._engine.strides import column_major
 from microdl._errors import ShapeError
 from microdl._kernels.backend import Array, raising_linalg
 from microdl._ops.join import cat
@@ -36,7 +37,7 @@ def _solve_kernel(xp: Any, matrix: Array, sides: Array) -> Array:
 
 
 solve: general = general(
-    "solve", _solve_kernel, _solve_shape, floating=True,
+    "solve", _solve_kernel, _solve_shape, floating=True, strides=column_major,
     matrix=lambda g, matrix, result: -solve(matrix.mT, g) @ result.mT, sides=lambda g, matrix: solve(matrix.mT, g),
 )  # fmt: skip
 
@@ -70,7 +71,12 @@ def _factorisation(
         name, kernel, shape_rule, floating=True,
         input=lambda g, input, full, result: rule(input, *parted(result, input, full), *parted(g, input, full)),
     )  # fmt: skip
-    return lambda input, full: [part.clone() for part in parted(op(input, bool(full)), input, full)]
+
+    def factors(input: Tensor, full: bool) -> list[Tensor]:
+        parts = [part.clone() for part in parted(op(input, bool(full)), input, full)]
+        return [relaid(part, column_major(part._array.shape) if part.ndim == input.ndim else None) for part in parts]
+
+    return factors
 
 
 def _quotient(top: Tensor, bottom: Tensor) -> Tensor:

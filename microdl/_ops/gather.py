@@ -14,7 +14,7 @@ from microdl import _dtype
 from microdl._engine import is_tensor, linear
 from microdl._errors import DTypeError, ShapeError
 from microdl._kernels.backend import Array, check_range
-from microdl._ops.conventions import public
+from microdl._ops.copying import laid_like
 from microdl._size import Shape, axis_of, broadcast, resized
 
 if TYPE_CHECKING:
@@ -63,9 +63,12 @@ def _family(names: Sequence[str], locate: Callable[..., Any], read_shape: Callab
         return input[locate(xp, input.shape, axis, wraps, indices)]
 
     def add_kernel(xp: Any, input: Array, values: Array, axis: int, wraps: bool, *indices: Array) -> Array:
-        result = input.astype("int32" if input.itemsize < 4 else input.dtype)  # a GPU has no narrower atomic sums
-        xp.add.at(result, locate(xp, input.shape, axis, wraps, indices), values)
-        return result
+        # Long sums need float64, and a GPU has no atomic sums below 32 bits. NumPy's `add.at` is quick only on vectors.
+        wide = "float64" if input.dtype.kind == "f" else "int32" if input.itemsize < 4 else input.dtype
+        slots = xp.arange(input.size).reshape(input.shape)[locate(xp, input.shape, axis, wraps, indices)]
+        result = input.astype(wide).reshape(-1)
+        xp.add.at(result, slots.reshape(-1), values.astype(wide).reshape(-1))
+        return result.reshape(input.shape)
 
     def put_kernel(
         xp: Any, input: Array, values: Array, axis: int, wraps: bool, *indices: Array, out: Array = None
@@ -118,13 +121,11 @@ def _corner(input: Tensor, source: Tensor | float, shape: Shape) -> Tensor:
     return source[tuple(map(slice, shape))] if source.ndim == len(shape) else source
 
 
-@public
 def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """For dim=1: result[i, j] = input[i, index[i, j]]."""
     return _gather(input, axis_of("gather", dim, input.ndim), False, _index("gather", index))
 
 
-@public
 def scatter(
     input: Tensor,
     dim: int,
@@ -142,7 +143,6 @@ def scatter(
     return (_scatter_add if reduce else _scatter)(input, values, axis_of("scatter", dim, input.ndim), False, index)
 
 
-@public
 def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     """Like `scatter`, but the values are added, and repeated positions add up."""
     return scatter(input, dim, index, src, reduce="add")
@@ -154,7 +154,6 @@ def scatter_sum(input: Tensor, index: Tensor, dim: int, size: int) -> Tensor:
     return scatter_add(input.new_zeros(shape), dim, index, input)
 
 
-@public
 def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
     """`gather`, with the other axes broadcast; with no `dim`, from the flattened tensor."""
     if dim is None:
@@ -164,37 +163,32 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Te
     return gather(input.expand(resized(shape, axis, -1)), axis, indices.expand(resized(shape, axis, -1)))
 
 
-@public
 def take(input: Tensor, index: Tensor) -> Tensor:
     """The elements of the flattened tensor at `index`, in the shape of `index`."""
     return take_at(input.flatten(), 0, True, _index("take", index))
 
 
-@public
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """The slices at `index` along `dim`."""
     return take_at(input, *_slices("index_select", input, dim, index))
 
 
-@public
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Tensor:
     """A copy of `input` with slice j of `alpha * source` added to slice index[j]."""
     return add_at(input, source if alpha == 1 else source * alpha, *_slices("index_add", input, dim, index))
 
 
-@public
 def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     """A copy of `input` whose slice index[j] is slice j of `source`."""
     return put_at(input, source, *_slices("index_copy", input, dim, index))
 
 
-@public
 def index_fill(input: Tensor, dim: int, index: Tensor, value: Tensor | float) -> Tensor:
     """A copy of `input` whose slices at `index` are `value`."""
     axis, wraps, index = _slices("index_fill", input, dim, index, wraps=True)
     chosen = input.new_zeros(input.size(axis), dtype=_dtype.bool)
     chosen = put_at(chosen, chosen.new_ones(index.shape), 0, wraps, index)
-    return input.masked_fill(chosen.view(len(chosen), *[1] * (input.ndim - axis - 1)), value)
+    return laid_like(input.masked_fill(chosen.view(len(chosen), *[1] * (input.ndim - axis - 1)), value), input)
 
 
 def segment_sum(input: Tensor, index: Tensor, dim: int, size: int) -> Tensor:

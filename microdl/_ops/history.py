@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from microdl._engine import Node, is_tensor, reverse, writes
-from microdl._engine.variable import Hooks
+from microdl._engine import Node, ViewOp, is_tensor, reverse, state, storage, writes
+from microdl._engine.variable import Counter, Hooks
 from microdl._errors import DTypeError, ShapeError
+from microdl._ops.conventions import same_shape, same_strides
 
 if TYPE_CHECKING:
     from microdl._tensor import Tensor
 
+Kind = TypeVar("Kind", bound="Tensor")
 _LARGE_GRADIENT = 1e6
+
+_detach = ViewOp("detach", lambda xp, input: input[...], same_shape, strides=same_strides, input=None)
 
 
 class RemovableHandle:
@@ -56,7 +60,7 @@ def backward(
     reverse.backward([reverse.seed_for(input, gradient)], keep, create_graph, targets)
 
 
-def requires_grad_(input: Tensor, requires_grad: bool = True) -> Tensor:
+def requires_grad_(input: Kind, requires_grad: bool = True) -> Kind:
     """Choose whether operations on this leaf are recorded."""
     if input.grad_fn is not None and not requires_grad:
         raise RuntimeError("only a leaf can stop requiring grad; use detach() on a computed tensor")
@@ -86,13 +90,22 @@ def set_data(input: Tensor, data: Tensor) -> None:
 
 def detach(input: Tensor) -> Tensor:
     """The same memory, outside the graph."""
-    return writes.detached(input)
+    return storage.alias(input) if state.observer is None else _detach(input)  # only observers need an op
+
+
+def unwatched(input: Tensor) -> Tensor:
+    """`input.data`: like `detach()`, but backward does not notice writes made through it."""
+    data = input.detach()
+    data._counter = Counter()
+    return data
 
 
 def detach_(input: Tensor) -> Tensor:
     """Take this tensor out of the graph."""
-    alone = writes.detached(input)
-    input._view = alone._view
+    alone = detach(input)
+    with storage.lock:
+        storage.share(input, alone)
+    input._base = None
     input._take_history(alone)
     return input
 
@@ -119,7 +132,7 @@ def retain_grad(input: Tensor) -> None:
     """Have backward fill this tensor's `.grad` although it is not a leaf."""
     _check_tracked("retain_grad", input)
     if input._node is not None:
-        input._node.retainer = weakref.ref(input)
+        input._node.retainers = {**(input._node.retainers or {}), input._output: weakref.ref(input)}
 
 
 def register_hook(input: Tensor, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
@@ -128,7 +141,8 @@ def register_hook(input: Tensor, hook: Callable[[Tensor], Tensor | None]) -> Rem
     if input._node is None:
         input._hooks = hooks = {} if input._hooks is None else input._hooks
     else:
-        input._node.hooks = hooks = {} if input._node.hooks is None else input._node.hooks
+        input._node.hooks = input._node.hooks or {}
+        hooks = input._node.hooks.setdefault(input._output, {})
     return RemovableHandle(hooks, hook)
 
 
@@ -147,7 +161,7 @@ def debug(input: Tensor, report: Callable[[Tensor, bool, bool], Any]) -> Tensor:
 def tape(input: Tensor) -> list[TapeEntry]:
     """The Wengert list: each recorded step and leaf once, this tensor's first, and every step before its inputs."""
     return [
-        TapeEntry(id(step), step.name(), tuple(map(id, step.edges)), step)
+        TapeEntry(id(step), step.name(), tuple(id(each) for each, _ in step.edges), step)
         if isinstance(step, Node)
         else TapeEntry(id(step), "leaf", (), step)
         for step in reverse.tape(input)

@@ -8,9 +8,19 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from microdl._dtype import promote_types
-from microdl._engine import is_tensor, linear
+from microdl._engine import is_tensor, linear, relaid, spec_of
+from microdl._engine.strides import (
+    Spec,
+    Strides,
+    has_channels_last,
+    pixel_major,
+    preserving,
+    regrouped,
+    row_major,
+    same_format,
+)
 from microdl._errors import ShapeError
-from microdl._ops.conventions import public, same_shape
+from microdl._ops.conventions import same_shape
 from microdl._ops.copying import packed_copy
 from microdl._ops.slicing import embed, slice_scatter, take_slice
 from microdl._size import Dims, Shape, axes_of, axis_of, integers, resized
@@ -27,13 +37,18 @@ def _cat_shape(axis: int, lengths: Shape, *tensors: Shape) -> Shape:
     return resized(tensors[0], axis, sum(lengths))
 
 
+def _cat_strides(shape: Shape, axis: int, lengths: Shape, *tensors: Spec) -> Strides:
+    return same_format(shape, *tensors) if all(map(has_channels_last, tensors)) else row_major(shape)
+
+
 _cat = linear(
-    "cat", lambda xp, axis, lengths, *tensors: xp.concatenate(tensors, axis), _cat_shape,
+    "cat", lambda xp, axis, lengths, *tensors: xp.concatenate(tensors, axis), _cat_shape, strides=_cat_strides,
     tensors=lambda g, axis, lengths, position: g.narrow(axis, sum(lengths[:position]), lengths[position]),
 )  # fmt: skip
 _flip = linear(
-    "flip", lambda xp, input, axes: xp.flip(input, axes).copy("K"), same_shape, input=lambda g, axes: _flip(g, axes)
-)
+    "flip", lambda xp, input, axes: xp.flip(input, axes).copy("K"), same_shape, strides=preserving,
+    input=lambda g, axes: _flip(g, axes),
+)  # fmt: skip
 
 
 def _checked(name: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -45,7 +60,6 @@ def _checked(name: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return tensors
 
 
-@public
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors along an existing axis."""
     dtype = functools.reduce(promote_types, {each.dtype for each in _checked("cat", tensors)})
@@ -57,22 +71,24 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return _cat(axis, tuple(each._array.shape[axis] for each in parts), *parts)
 
 
-@public
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors of one shape along a new axis."""
     if len(shapes := dict.fromkeys(each._array.shape for each in _checked("stack", tensors))) > 1:
         raise ShapeError(f"stack needs tensors of one shape, got {' and '.join(map(str, shapes))}")
-    return cat([each.unsqueeze(dim) for each in tensors], dim)
+    result, first = cat([each.unsqueeze(dim) for each in tensors], dim), tensors[0]
+    axis = axis_of("stack", dim, result.ndim)
+    if first._strides is None or axis == first.ndim or not all(has_channels_last(spec_of(each)) for each in tensors):
+        return result
+    joined = resized(first._array.shape, axis, len(tensors) * first.size(axis))  # PyTorch splits an axis of their `cat`
+    return relaid(result, regrouped(joined, pixel_major(joined), result._array.shape))
 
 
-@public
 def hstack(tensors: Sequence[Tensor]) -> Tensor:
     """Join side by side: along the second axis, or the only one."""
     parts = [each if each.ndim else each.view(1) for each in _checked("hstack", tensors)]
     return cat(parts, min(parts[0].ndim - 1, 1))
 
 
-@public
 def vstack(tensors: Sequence[Tensor]) -> Tensor:
     """Join along the first axis, taking vectors as rows."""
     return cat([each if each.ndim > 1 else each.view(1, each.numel()) for each in _checked("vstack", tensors)])
@@ -85,10 +101,9 @@ def repeat(input: Tensor, *repeats: Any) -> Tensor:
         raise ShapeError(f"repeat needs a count of at least 0 for each axis of {tuple(input.shape)}, got {counts}")
     pairs = list(zip(counts, (1,) * (len(counts) - input.ndim) + tuple(input.shape), strict=True))
     stretched = input.view([each for _, size in pairs for each in (1, size)]).expand(*itertools.chain(*pairs))
-    return packed_copy(stretched).view([count * size for count, size in pairs])
+    return relaid(packed_copy(stretched).view([count * size for count, size in pairs]))
 
 
-@public
 def tile(input: Tensor, *counts: Any, dims: Sequence[int] | None = None) -> Tensor:
     """Like `repeat`, but leading axes with no count are not repeated."""
     counts = integers("tile", counts if dims is None else dims)
@@ -105,37 +120,32 @@ def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
     return tuple(grid.t() if indexing == "xy" else grid for grid in grids)
 
 
-@public
 def flip(input: Tensor, *axes: Any, dims: Dims = None) -> Tensor:
     """Reverse the order along some axes."""
     chosen = integers("flip", axes if dims is None else (dims,))
     return _flip(input, axes_of("flip", chosen, input.ndim) if chosen else ())
 
 
-@public
 def fliplr(input: Tensor) -> Tensor:
     """Reverse the second axis."""
     return flip(input, 1)
 
 
-@public
 def flipud(input: Tensor) -> Tensor:
     """Reverse the first axis."""
     return flip(input, 0)
 
 
-@public
 def roll(input: Tensor, shifts: int | Sequence[int], dims: Dims = None) -> Tensor:
     """Shift along some axes, wrapping round; with no `dims`, along the flattened tensor."""
     if dims is None or dims == ():
-        return roll(input.flatten(), shifts, 0).view(input.shape)
+        return relaid(roll(input.flatten(), shifts, 0).view(input.shape))
     for shift, dim in zip(integers("roll", (shifts,)), integers("roll", (dims,)), strict=True):
         cut = -shift % max(input.size(dim), 1)
         input = cat([input.slice(dim, cut), input.slice(dim, 0, cut)], dim)
     return input
 
 
-@public
 def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
     """Turn by `k` right angles, from the first of `dims` toward the second."""
     first, second = dims
@@ -152,8 +162,12 @@ def constant_pad(input: Tensor, pad: Sequence[int], value: float = 0) -> Tensor:
     sides = list(zip(shape, amounts[-2::-2], amounts[::-2], strict=True))
     if any(size + min(before, 0) + min(after, 0) < 0 for size, before, after in sides):
         raise ShapeError(f"pad cannot crop more than there is, got {tuple(pad)} for shape {shape}")
+    padded = tuple(map(sum, sides))
+    strides = same_format(padded, spec_of(input))
     if min(amounts, default=0) < 0:
         input = take_slice(input, tuple((max(-before, 0), size + min(after, 0), 1) for size, before, after in sides))
-    padded = tuple(map(sum, sides))
+    if max(amounts, default=0) <= 0:
+        return input.clone()
     inside = tuple((max(before, 0), before + size + min(after, 0), 1) for size, before, after in sides)
-    return slice_scatter(input.new_full(padded, value), input, inside) if value else embed(input, padded, inside)
+    result = slice_scatter(input.new_full(padded, value), input, inside) if value else embed(input, padded, inside)
+    return relaid(result, strides)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import math
+from typing import TYPE_CHECKING, Any, overload
 
 from microdl import _dtype
 from microdl._device import DeviceLike
@@ -52,7 +53,7 @@ class TypedConstructor:
     __ror__ = __or__
 
     def __repr__(self) -> str:
-        return f"microdl.{'' if self._device == 'cpu' else f'{self._device}.'}{self.__name__}"
+        return f"{_dtype.prefix}.{'' if self._device == 'cpu' else f'{self._device}.'}{self.__name__}"
 
 
 BoolTensor, ByteTensor, CharTensor, ShortTensor, IntTensor, LongTensor = (
@@ -64,26 +65,34 @@ HalfTensor, BFloat16Tensor, FloatTensor, DoubleTensor = (
 )
 
 
-def type(input: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
+@overload
+def type(input: Tensor, dtype: None = None) -> str: ...
+@overload
+def type(input: Tensor, dtype: object, non_blocking: bool = False) -> Tensor: ...
+def type(input: Tensor, dtype: Any = None, non_blocking: bool = False) -> Tensor | str:
     """This tensor as a dtype, a typed constructor or the name of one; with no argument, the name of its own."""
     if dtype is None:
         return repr(TypedConstructor(input.dtype, input.device.type))
+    if dtype is Variable.tensor_class:
+        dtype = TypedConstructor(_dtype.get_default_dtype())
     if isinstance(dtype, str):
         kinds = (TypedConstructor(each, device) for each in _dtype.DTYPES.values() for device in ("cpu", "cuda"))
-        dtype = {repr(kind): kind for kind in kinds}.get(dtype.replace("torch.", "microdl.", 1), dtype)
+        dtype = {repr(kind).partition(".")[2]: kind for kind in kinds}.get(dtype.partition(".")[2], dtype)
     return input.to(dtype._device, dtype.dtype) if isinstance(dtype, TypedConstructor) else input.to(dtype=dtype)
 
 
 def resize_(input: Tensor, *sizes: Any) -> Tensor:
-    """Take a new shape, keeping as many of the elements as fit. Any further ones are not set."""
+    """Take a new shape over the same memory, in its order. If that is too small, any further elements are not set."""
     shape = integers("resize_", sizes)
     if shape != input.shape:
         if input.requires_grad:
             raise RuntimeError("a tensor that requires grad cannot be resized")
-        resized = input.new_empty(shape)
-        kept = min(input.numel(), resized.numel())
-        resized.view(-1)[:kept] = input.flatten()[:kept]
-        input.data = resized
+        room, needed = input.untyped_storage().nbytes() // input.itemsize - input._offset, math.prod(shape)
+        memory = input.as_strided((room,), (1,))
+        if room < needed:
+            memory, kept = input.new_empty(needed), memory
+            memory[:room] = kept
+        input.data = memory[:needed].view(shape)
     return input
 
 

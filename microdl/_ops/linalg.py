@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from microdl._engine import general
+from microdl._engine.strides import column_major
 from microdl._errors import ShapeError
 from microdl._kernels.backend import Array, raising_linalg, scipy_for
-from microdl._ops.conventions import public
 from microdl._ops.creation import eye
 from microdl._size import Shape, broadcast
 
@@ -122,7 +122,7 @@ symmetric_eigen = _matrix_op(
     "eigh", _eigen_kernel, lambda shape: (*shape[:-2], shape[-1] + 1, shape[-1]), input=_eigen_rule
 )
 _inverse = _matrix_op(
-    "inverse", lambda xp, input: xp.linalg.inv(input), lambda shape: shape,
+    "inverse", lambda xp, input: xp.linalg.inv(input), lambda shape: shape, strides=column_major,
     input=lambda g, result: -result.mT @ g @ result.mT,
 )  # fmt: skip
 _logdet = _matrix_op(
@@ -133,46 +133,44 @@ _det = _matrix_op(
     input=lambda g, input, result: (g * result)[..., None, None] * _inverse(input).mT,
 )  # fmt: skip
 _cholesky = _matrix_op(
-    "cholesky", lambda xp, input: xp.linalg.cholesky(input), lambda shape: shape, input=_cholesky_rule
-)
+    "cholesky",
+    lambda xp, input: xp.linalg.cholesky(input),
+    lambda shape: shape,
+    strides=column_major,
+    input=_cholesky_rule,
+)  # fmt: skip
 pseudo_inverse = general("pinv", _pinverse_kernel, _pinverse_shape, floating=True, input=_pinverse_rule)
 _cholesky_solve = general(
-    "cholesky_solve", _solve_kernel, _solve_shape, floating=True,
+    "cholesky_solve", _solve_kernel, _solve_shape, floating=True, strides=column_major,
     input=lambda g, factor: _cholesky_solve(g, factor), factor=_factor_rule,
 )  # fmt: skip
 
 
-@public
 def inverse(input: Tensor) -> Tensor:
     """The inverse of each matrix."""
     return _inverse(input)
 
 
-@public
 def pinverse(input: Tensor, rcond: float = 1e-15) -> Tensor:
     """The pseudo-inverse, dropping singular values below `rcond` times the largest."""
     return pseudo_inverse(input, rcond, 0.0)
 
 
-@public
 def det(input: Tensor) -> Tensor:
     """The determinant of each matrix."""
     return _det(input)
 
 
-@public
 def logdet(input: Tensor) -> Tensor:
     """The logarithm of the determinant: NaN if that is negative, -inf if it is 0."""
     return _logdet(input)
 
 
-@public
 def cholesky(input: Tensor, upper: bool = False) -> Tensor:
     """The lower triangle L with input = L @ L.T, or with `upper` its transpose."""
     return _cholesky(input.mT).mT if upper else _cholesky(input)
 
 
-@public
 def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False) -> Tensor:
     """Solve A @ result = input, given A's Cholesky factor `input2`."""
     if min(input.ndim, input2.ndim) < 2:

@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
-from microdl._engine import bilinear
+from microdl._engine import bilinear, fused, relaid
 from microdl._errors import ShapeError
 from microdl._kernels.backend import Array
-from microdl._ops.conventions import public
 from microdl._size import Shape, broadcast
 
 if TYPE_CHECKING:
@@ -48,6 +47,21 @@ _linear = bilinear(
 )  # fmt: skip
 
 
+def _vector_shape(input: Shape, vector: Shape) -> Shape:
+    if len(input) not in (1, 2) or input[-1:] != vector:
+        raise ShapeError(f"matmul needs equal inner sizes, got {input} and {vector}")
+    return input[:-1]
+
+
+@fused(
+    "mv", _vector_shape, input=lambda g, vector: g.unsqueeze(-1) * vector,
+    vector=lambda g, input: g * input if input.ndim == 1 else _times_vector(input.mT, g),
+)  # fmt: skip
+def _times_vector(input: Tensor, vector: Tensor) -> Tensor:
+    """An op, so that it saves the vectors themselves: hand-written spectral norms replace their `.data`."""
+    return _matmul(_as_rows(input), vector.unsqueeze(1)).view(input.shape[:-1])
+
+
 def _as_rows(input: Tensor) -> Tensor:
     return input.reshape(math.prod(input.shape[:-1]), input.size(-1))
 
@@ -60,22 +74,21 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         raise TypeError(f"linear needs a Tensor, got {type(input).__name__}") from None
     if rank == 2 or not rank or input.shape[-1:] != weight.shape[1:]:  # the op itself, or its error
         return _linear(input, weight, bias)
-    return _linear(_as_rows(input), weight, bias).view(*input.shape[:-1], len(weight))
+    return relaid(_linear(_as_rows(input), weight, bias).view(*input.shape[:-1], len(weight)))
 
 
-@public
 def matmul(input: Tensor, other: Tensor) -> Tensor:
     """The matrix product. Leading axes broadcast; a vector counts as a row on the left and a column on the right."""
     if not input.ndim or not other.ndim or input.size(-1) != other.size(-min(other.ndim, 2)):
         raise ShapeError(f"matmul needs equal inner sizes, got {tuple(input.shape)} and {tuple(other.shape)}")
     if other.ndim == 1:
-        return matmul(input, other.unsqueeze(1)).squeeze(-1)
+        return _times_vector(input, other) if input.ndim < 3 else relaid(matmul(input, other.unsqueeze(1)).squeeze(-1))
     if input.ndim == 1:
-        return matmul(input.unsqueeze(0), other).squeeze(-2)
+        return relaid(matmul(input.unsqueeze(0), other).squeeze(-2))
     if input.shape[:-2] == other.shape[:-2]:
         return _matmul(input, other)
     if other.ndim == 2:  # one large product, not many small ones
-        return _matmul(_as_rows(input), other).view(*input.shape[:-1], other.size(1))
+        return relaid(_matmul(_as_rows(input), other).view(*input.shape[:-1], other.size(1)))
     batch = broadcast("matmul", input._array.shape[:-2], other._array.shape[:-2])
     return _matmul(input.expand(*batch, -1, -1), other.expand(*batch, -1, -1))
 
@@ -85,54 +98,46 @@ def _check_ranks(name: str, ranks: tuple[int, int], input: Tensor, other: Tensor
         raise ShapeError(f"{name} needs tensors of ranks {ranks}, got {tuple(input.shape)} and {tuple(other.shape)}")
 
 
-@public
 def mm(input: Tensor, mat2: Tensor) -> Tensor:
     """The product of two matrices."""
     _check_ranks("mm", (2, 2), input, mat2)
     return _matmul(input, mat2)
 
 
-@public
 def bmm(input: Tensor, mat2: Tensor) -> Tensor:
     """The products of two equally long stacks of matrices."""
     _check_ranks("bmm", (3, 3), input, mat2)
     return _matmul(input, mat2)
 
 
-@public
 def mv(input: Tensor, vec: Tensor) -> Tensor:
     """The product of a matrix and a vector."""
     _check_ranks("mv", (2, 1), input, vec)
     return matmul(input, vec)
 
 
-@public
 def dot(input: Tensor, tensor: Tensor) -> Tensor:
     """The inner product of two vectors."""
     _check_ranks("dot", (1, 1), input, tensor)
     return matmul(input, tensor)
 
 
-@public
 def outer(input: Tensor, vec2: Tensor) -> Tensor:
     """The outer product of two vectors."""
     _check_ranks("outer", (1, 1), input, vec2)
     return input.unsqueeze(1) * vec2
 
 
-@public
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     """beta * input + alpha * mm(mat1, mat2). With beta=0, `input` is not read."""
     return (alpha * mm(mat1, mat2)).add(input if beta else 0, alpha=beta)
 
 
-@public
 def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     """beta * input + alpha * bmm(batch1, batch2). With beta=0, `input` is not read."""
     return (alpha * bmm(batch1, batch2)).add(input if beta else 0, alpha=beta)
 
 
-@public
 def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
     """The vector product along `dim`; by default along the first axis of size 3."""
     if dim is None and 3 in input.shape:

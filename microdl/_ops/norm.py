@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from microdl._dtype import HALF_TYPES
-from microdl._engine import Fused, derived, fused, is_tensor, mutation
+from microdl._engine import Fused, derived, is_tensor, mutation, relaid, state, unrecorded, widened
+from microdl._engine.call import Call
+from microdl._engine.strides import same_format
 from microdl._errors import ShapeError
+from microdl._ops.gates import Gated
 from microdl._size import Shape, integers
 
 if TYPE_CHECKING:
@@ -84,14 +86,34 @@ def _scaled(values: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tenso
     return values if bias is None else values + _by_channel(bias, values)
 
 
-@fused("batch_norm", _batch_shape, extras=_STATISTICS, **_AFFINE)
+class _Norm(Gated):
+    def vjp(self, call: Call, values: list[Any], gradient: Tensor, sources: Sequence[int]) -> Sequence[Tensor | None]:
+        # The formula is run again, so a change that backward cannot see would have it differentiate another function.
+        if self.extras and values[0]._storage.writes and state.observer is None and not values[0].is_meta:
+            with unrecorded():
+                pairs = zip(self.apply(tuple(values[: call.arity]))[1:], values[call.arity + 1 :], strict=True)
+            if not all(now.allclose(then, 1e-4, 1e-6, equal_nan=True) for now, then in pairs):
+                raise RuntimeError(
+                    f"backward through {self.name} needs its input {call.shape}, which has been changed through "
+                    ".data or NumPy since the forward pass; clone() it before changing it"
+                )
+        return super().vjp(call, values, gradient, sources)
+
+
+def _norm(
+    name: str, shape_rule: Callable[..., Shape], strides: Any = same_format, **rules: Any
+) -> Callable[[Any], Fused]:
+    return lambda definition: _Norm(name, definition, shape_rule, strides=strides, **_AFFINE, **rules)
+
+
+@_norm("batch_norm", _batch_shape, extras=_STATISTICS)
 def _batch_norm(input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Normalized:
     """Standardize each channel of input (N, C, ...). The statistics are (C,)."""
     values, mean, variance = _standardized(input, (0, *range(2, input.ndim)), eps)
     return _scaled(values, weight, bias), mean, variance
 
 
-@fused("batch_norm_inference", _inference_shape, mean=None, variance=None, **_AFFINE)
+@_norm("batch_norm_inference", _inference_shape, mean=None, variance=None)
 def _batch_norm_inference(
     input: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, eps: float
 ) -> Tensor:
@@ -100,15 +122,15 @@ def _batch_norm_inference(
     return _scaled(deviation * _by_channel((variance.detach() + eps).rsqrt(), input), weight, bias)
 
 
-@fused("group_norm", _group_shape, extras=_STATISTICS, **_AFFINE)
+@_norm("group_norm", _group_shape, extras=_STATISTICS)
 def _group_norm(input: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float) -> Normalized:
     """Standardize each group of channels in each sample of input (N, C, ...). The statistics are (N * groups,)."""
     grouped = input.unflatten(1, (groups, input.size(1) // groups))
     values, mean, variance = _standardized(grouped, tuple(range(2, grouped.ndim)), eps)
-    return _scaled(values.view(input.shape), weight, bias), mean, variance
+    return _scaled(values.reshape(input.shape), weight, bias), mean, variance
 
 
-@fused("layer_norm", _layer_shape, extras=_STATISTICS, **_AFFINE)
+@_norm("layer_norm", _layer_shape, strides=None, extras=_STATISTICS)
 def _layer_norm(input: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Shape, eps: float) -> Normalized:
     """Standardize over the last axes, which have `shape`. The statistics are flattened over the other axes."""
     values, mean, variance = _standardized(input, tuple(range(-len(shape), 0)), eps)
@@ -129,7 +151,7 @@ def _apply(op: Fused, *args: Any) -> tuple[Tensor, ...]:
     if not is_tensor(args[0]):
         raise TypeError(f"{op.name} needs a Tensor, got {type(args[0]).__name__}")
     # Before the op's own check of types, as a 16-bit network often keeps its norms' parameters in float32.
-    return op.apply_widened(args) if args[0].dtype in HALF_TYPES else op.apply(args)
+    return widened(lambda *wide: op.apply(wide))(*args) if args[0]._array.itemsize == 2 else op.apply(args)
 
 
 def _running(name: str, input: Tensor, mean: Tensor | None, variance: Tensor | None, required: bool) -> bool:
@@ -180,15 +202,16 @@ def instance_norm(
     """Standardize each channel of each sample of input (N, C, *space), then scale and shift."""
     tracking = _running("instance_norm", input, running_mean, running_var, required=not use_input_stats)
     if not use_input_stats:
-        return _apply(_batch_norm_inference, input, weight, bias, running_mean, running_var, eps)[0]
+        return relaid(_apply(_batch_norm_inference, input, weight, bias, running_mean, running_var, eps)[0])
     shape = tuple(input.shape)
     if math.prod(shape[2:]) == 1:
         raise ShapeError(f"Expected more than 1 spatial element when training, got input {shape} for instance_norm")
-    result, *statistics = _apply(_group_norm, input, weight, bias, shape[1], eps)
+    # Of a view, as in PyTorch, so that backward reads these values even if `input.data` is replaced.
+    result, *statistics = _apply(_group_norm, input.view(shape), weight, bias, shape[1], eps)
     if tracking and input.numel():
         averages = [each.view(shape[:2]).mean(0) for each in statistics]
         track_statistics(running_mean, running_var, *averages, momentum, math.prod(shape[2:]))
-    return result
+    return relaid(result)
 
 
 def group_norm(

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from microdl._dtype import int64
 from microdl._engine import general, is_tensor
+from microdl._engine.strides import preserving
 from microdl._errors import ShapeError
 from microdl._kernels.backend import Array
 from microdl._ops.compare import maximum, minimum
-from microdl._ops.conventions import public, same_shape
+from microdl._ops.conventions import same_shape
+from microdl._ops.copying import laid_like, packed_copy
 from microdl._ops.reduce import amax, amin, picked
 from microdl._size import Shape, axes_of, axis_of
 
@@ -44,7 +46,7 @@ _argmax = general(
 _argmin = general(
     "argmin", lambda xp, input, axis: input.argmin(axis, keepdims=True), _search_shape, dtype=int64, input=None
 )
-_argsort = general("argsort", _argsort_kernel, same_shape, dtype=int64, input=None)
+_argsort = general("argsort", _argsort_kernel, same_shape, dtype=int64, strides=preserving, input=None)
 
 
 def _search(op: general, input: Tensor, dim: int | None, keepdim: bool) -> Tensor:
@@ -59,65 +61,77 @@ def _pick(input: Tensor, dim: int, indices: Tensor, keepdim: bool = True) -> Pic
     return Picked(values, indices) if keepdim else Picked(values.squeeze(dim), indices.squeeze(dim))
 
 
-@public
 def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """The index of the first largest element along `dim`, or in the flattened tensor."""
     return _search(_argmax, input, dim, keepdim)
 
 
-@public
 def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """The index of the first smallest element along `dim`, or in the flattened tensor."""
     return _search(_argmin, input, dim, keepdim)
 
 
-@public
-def max(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
+@overload
+def max(input: Tensor) -> Tensor: ...
+@overload
+def max(input: Tensor, dim: int, keepdim: bool = False) -> Picked: ...
+@overload
+def max(input: Tensor, other: Tensor) -> Tensor: ...
+def max(  # type: ignore[misc]  # the second argument has two names
+    input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None
+) -> Tensor | Picked:
     """The largest element; (values, indices) along `dim`; or, given another tensor, the elementwise maximum."""
     if is_tensor(dim) or other is not None:
         return maximum(input, dim if other is None else other)
     return amax(input) if dim is None else _pick(input, dim, argmax(input, dim, True), keepdim)
 
 
-@public
-def min(input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None) -> Any:
+@overload
+def min(input: Tensor) -> Tensor: ...
+@overload
+def min(input: Tensor, dim: int, keepdim: bool = False) -> Picked: ...
+@overload
+def min(input: Tensor, other: Tensor) -> Tensor: ...
+def min(  # type: ignore[misc]  # the second argument has two names
+    input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Tensor | None = None
+) -> Tensor | Picked:
     """The smallest element; (values, indices) along `dim`; or, given another tensor, the elementwise minimum."""
     if is_tensor(dim) or other is not None:
         return minimum(input, dim if other is None else other)
     return amin(input) if dim is None else _pick(input, dim, argmin(input, dim, True), keepdim)
 
 
-@public
 def argsort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Tensor:
     """The indices that sort along `dim`. The sort is always stable, and NaN counts as largest."""
     axis = axis_of("sort", dim, input.ndim)
     return _argsort(input, axis, bool(descending)) if input.ndim else argmax(input)
 
 
-@public
 def sort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Picked:
     """(values, indices), sorted along `dim`."""
-    return _pick(input, dim, argsort(input, dim, descending))
+    values, indices = _pick(input, dim, argsort(input, dim, descending))
+    return Picked(laid_like(values, input), indices)
 
 
-@public
 def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Picked:
     """(values, indices) of the `k` largest or smallest elements along `dim`, in order."""
     if not 0 <= k <= input.size(dim):
         raise ShapeError(f"topk needs k in [0, {input.size(dim)}] for shape {tuple(input.shape)}, got {k}")
-    return _pick(input, dim, argsort(input, dim, largest).narrow(dim, 0, k).contiguous())
+    return _pick(input, dim, packed_copy(argsort(input, dim, largest).narrow(dim, 0, k)))
 
 
-@public
 def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Picked:
     """(values, indices) of the `k`-th smallest element along `dim`, counting from 1."""
     if not 1 <= k <= input.size(dim):
         raise ShapeError(f"kthvalue needs k in [1, {input.size(dim)}] for shape {tuple(input.shape)}, got {k}")
-    return _pick(input, dim, argsort(input, dim).narrow(dim, k - 1, 1), keepdim)
+    return _pick(input, dim, packed_copy(argsort(input, dim).narrow(dim, k - 1, 1)), keepdim)
 
 
-@public
-def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+@overload
+def median(input: Tensor) -> Tensor: ...
+@overload
+def median(input: Tensor, dim: int, keepdim: bool = False) -> Picked: ...
+def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor | Picked:
     """The lower median of all elements, or (values, indices) along `dim`. Any NaN makes it NaN."""
     if dim is None:
         return median(input.flatten(), 0).values
@@ -125,7 +139,6 @@ def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     return _pick(input, dim, argmax(input, dim, True).where(input.isnan().any(dim, True), middle), keepdim)
 
 
-@public
 def quantile(
     input: Tensor, q: Tensor | float, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
 ) -> Tensor:

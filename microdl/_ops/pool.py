@@ -13,11 +13,13 @@ from typing import TYPE_CHECKING, Any
 
 from microdl import _dtype
 from microdl._engine import fused, general
+from microdl._engine.strides import Spec, Strides, same_format
 from microdl._errors import ShapeError
 from microdl._kernels.axis_maps import Adaptive, Sliding, table_of
 from microdl._kernels.backend import Array
 from microdl._kernels.geometry import MAX_SIZE
-from microdl._ops.resample import Axes, batched, mapped_shape, space_of, weighted
+from microdl._ops.copying import laid_like
+from microdl._ops.resample import Axes, batched, mapped_shape, mapped_strides, space_of, weighted
 from microdl._size import Ints, Shape, per_axis
 
 if TYPE_CHECKING:
@@ -55,6 +57,10 @@ def _max_pool_shape(input: Shape, axes: Axes, *options: Any) -> Shape:
     return shape
 
 
+def _max_pool_strides(shape: Shape, input: Spec, axes: Axes) -> Strides:
+    return same_format(shape, input) if isinstance(axes[0], Sliding) else mapped_strides(shape, input, axes)
+
+
 _search = general("max_pool_search", _search_kernel, _max_pool_shape, input=None)
 _indices = general("max_pool_indices", _indices_kernel, lambda taps, axes: taps, dtype=_dtype.int64, taps=None)
 
@@ -64,7 +70,7 @@ def _spread(g: Tensor, source: Any, axes: Axes, taps: Tensor) -> Tensor:
     return zeros.scatter_add(2, _indices(taps, axes).flatten(2), g.flatten(2)).view(source.shape)
 
 
-@fused("max_pool", _max_pool_shape, extras=("taps",), input=_spread)
+@fused("max_pool", _max_pool_shape, extras=("taps",), strides=_max_pool_strides, input=_spread)
 def max_pool(input: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
     """The largest value in each window of input (N, C, *space), and the tap where it lies. A NaN wins."""
     taps = _search(input, axes, _dtype.uint8 if math.prod(table_of(a).width for a in axes) <= 256 else _dtype.int32)
@@ -75,7 +81,7 @@ def _maxima(input: Tensor, axes: Axes, return_indices: bool) -> Any:
     if not return_indices:
         return batched(max_pool, input, axes)
     result, taps = max_pool.apply((input if input.ndim == len(axes) + 2 else input.unsqueeze(0), axes))
-    indices = _indices(taps, axes)
+    indices = laid_like(_indices(taps, axes), result)
     return (result, indices) if result.ndim == input.ndim else (result.squeeze(0), indices.squeeze(0))
 
 
@@ -123,7 +129,7 @@ def max_pooling(
     dilation: Ints = 1,
     ceil_mode: bool = False,
     return_indices: bool = False,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """The largest value in each window of input ([N,] C, *space), and if asked its index in the flattened space."""
     axes = _sliding(f"max_pool{rank}d", rank, input, ceil_mode, 1, kernel_size, stride, padding, dilation)
     return _maxima(input, axes, return_indices)
@@ -131,7 +137,7 @@ def max_pooling(
 
 def adaptive_max_pooling(
     rank: int, input: Tensor, output_size: int | Sequence[int | None], return_indices: bool = False
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """The largest value in each of the windows that give `output_size`, where None keeps a size."""
     return _maxima(input, _adaptive(f"adaptive_max_pool{rank}d", rank, input, output_size), return_indices)
 

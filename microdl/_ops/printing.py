@@ -9,7 +9,6 @@ import numpy as np
 
 from microdl import _dtype
 from microdl._device import CPU
-from microdl._engine import array_of
 from microdl._errors import ShapeError
 from microdl._kernels.backend import META
 
@@ -62,7 +61,7 @@ def describe(input: Tensor) -> str:
         notes.append("requires_grad=True" if input.grad_fn is None else f"grad_fn={input.grad_fn}")
     if input._backend is META:
         return f"tensor({', '.join(['...', *notes])})"
-    values, options = input._backend.download(array_of(input)), _print_options
+    values, options = input._backend.download(input._array), _print_options
     if input.is_floating_point():
         values = values.astype(np.float64)
     body = np.array2string(

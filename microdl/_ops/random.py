@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import operator
 import os
-from typing import TYPE_CHECKING
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,12 +22,21 @@ if TYPE_CHECKING:
 __all__ = ["Generator", "default_generator", "get_rng_state", "initial_seed", "manual_seed", "seed", "set_rng_state"]
 
 _STATE_FIELDS, _FIELD_BYTES = 5, 16
+_thread = threading.local()  # its `fields`, while a block has the default generator to itself
+
+
+def _field(name: str) -> Any:
+    def fields(generator: Generator) -> dict[str, Any]:
+        own = getattr(_thread, "fields", None)
+        return own if own is not None and generator is default_generator else vars(generator)
+
+    return property(lambda self: fields(self)[name], lambda self, value: fields(self).__setitem__(name, value))
 
 
 class Generator:
     """A stream of random numbers (PCG64). The stream is microdl's own, not PyTorch's."""
 
-    _stream: np.random.Generator | None
+    _seed, _stream = _field("_seed"), _field("_stream")
 
     def __init__(self, device: DeviceLike = "cpu") -> None:
         self.device = Device(device)
@@ -75,6 +87,16 @@ class Generator:
 
 default_generator = Generator()
 default_generator.seed()
+
+
+@contextmanager
+def private_stream(seed: int) -> Iterator[None]:
+    """For this thread and this block alone, the default generator is a new stream from `seed`."""
+    outer, _thread.fields = getattr(_thread, "fields", None), {"_seed": seed, "_stream": None}
+    try:
+        yield
+    finally:
+        _thread.fields = outer
 
 
 def manual_seed(seed: int) -> Generator:

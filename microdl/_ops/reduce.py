@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from microdl import _dtype
-from microdl._engine import general, linear, result_type
+from microdl._engine import general, linear, relaid, result_type, widened
 from microdl._errors import DTypeError, ShapeError
 from microdl._kernels.backend import Array
-from microdl._ops.conventions import public, same_shape
+from microdl._ops.conventions import same_shape
 from microdl._ops.join import cat
 from microdl._size import Dims, Shape, axes_of, axis_of, broadcast, integers, resized
 
@@ -82,17 +82,21 @@ def _summable(input: Tensor, dtype: _dtype.dtype | None) -> Tensor:
     return input.to(dtype or _dtype.int64) if dtype or not input.is_floating_point() else input
 
 
-def _widened(name: str, input: Tensor) -> Tensor:
+def _floats(name: str, input: Tensor) -> Tensor:
     if not input.is_floating_point():
         raise DTypeError(f"{name} needs a floating-point tensor, got {input.dtype}; call .float() first")
-    return input.float() if input.dtype in _dtype.HALF_TYPES else input
+    return input
+
+
+@widened
+def _mean(input: Tensor, axes: Shape, keepdim: bool) -> Tensor:
+    return _sum(input, axes, keepdim) / _count(input, axes)
 
 
 def _count(input: Tensor, axes: Shape) -> int:
     return math.prod(input._array.shape[axis] for axis in axes)
 
 
-@public
 def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: _dtype.dtype | None = None) -> Tensor:
     """The sum over `dim`, or over everything. Integers and bools add up as int64."""
     return _sum(_summable(input, dtype), axes_of("sum", dim, input.ndim), keepdim)
@@ -119,14 +123,12 @@ def col_sum(input: Tensor) -> Tensor:
     return sum(input, 0, True)
 
 
-@public
 def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: _dtype.dtype | None = None) -> Tensor:
     """The average over `dim`, or over everything."""
     input, axes = input if dtype is None else input.to(dtype), axes_of("mean", dim, input.ndim)
-    return (_sum(_widened("mean", input), axes, keepdim) / _count(input, axes)).to(input.dtype)
+    return _mean(_floats("mean", input), axes, keepdim)
 
 
-@public
 def var(
     input: Tensor,
     dim: Dims = None,
@@ -136,10 +138,9 @@ def var(
     correction: float | None = None,
 ) -> Tensor:
     """The variance over `dim`, or over everything, dividing by the count less `correction` (1 unless biased)."""
-    return _spread("var", input, dim, unbiased, keepdim, correction)
+    return _spread(input, "var", dim, unbiased, keepdim, correction)
 
 
-@public
 def std(
     input: Tensor,
     dim: Dims = None,
@@ -149,36 +150,49 @@ def std(
     correction: float | None = None,
 ) -> Tensor:
     """The square root of `var`."""
-    return _spread("std", input, dim, unbiased, keepdim, correction)
+    return _spread(input, "std", dim, unbiased, keepdim, correction)
 
 
+@widened
 def _spread(
-    name: str, input: Tensor, dim: Dims, unbiased: bool | None, keepdim: bool, correction: float | None
+    input: Tensor, name: str, dim: Dims, unbiased: bool | None, keepdim: bool, correction: float | None
 ) -> Tensor:
     if isinstance(dim, bool):  # x.var(False)
         dim, unbiased = None, dim
-    axes, values = axes_of(name, dim, input.ndim), _widened(name, input)
+    axes, values = axes_of(name, dim, input.ndim), _floats(name, input)
     freedom = max(_count(input, axes) - (int(unbiased is not False) if correction is None else correction), 0)
     deviation = values - mean(values, axes, True)
     if name == "std":
-        return (_norm(deviation, axes, keepdim, 2) / math.sqrt(freedom)).to(input.dtype)
-    return (_sum(deviation.square(), axes, keepdim) / freedom).to(input.dtype)
+        return _norm(deviation, axes, keepdim, 2) / math.sqrt(freedom)
+    return _sum(deviation.square(), axes, keepdim) / freedom
 
 
-@public
 def var_mean(
-    input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, **correction: float
+    input: Tensor,
+    dim: Dims = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`var` and `mean`."""
-    return var(input, dim, unbiased, keepdim, **correction), mean(input, None if type(dim) is bool else dim, keepdim)
+    return var(input, dim, unbiased, keepdim, correction=correction), mean(
+        input, None if type(dim) is bool else dim, keepdim
+    )
 
 
-@public
 def std_mean(
-    input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, **correction: float
+    input: Tensor,
+    dim: Dims = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`std` and `mean`."""
-    return std(input, dim, unbiased, keepdim, **correction), mean(input, None if type(dim) is bool else dim, keepdim)
+    return std(input, dim, unbiased, keepdim, correction=correction), mean(
+        input, None if type(dim) is bool else dim, keepdim
+    )
 
 
 def standardize(input: Tensor, dim: Dims = None, eps: float = 1e-5) -> Tensor:
@@ -186,19 +200,16 @@ def standardize(input: Tensor, dim: Dims = None, eps: float = 1e-5) -> Tensor:
     return (input - mean(input, dim, True)) / (var(input, dim, keepdim=True) + eps).sqrt()
 
 
-@public
 def amax(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """The largest element over `dim`, or over everything."""
     return _amax(input, axes_of("amax", dim, input.ndim), keepdim)
 
 
-@public
 def amin(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """The smallest element over `dim`, or over everything."""
     return _amin(input, axes_of("amin", dim, input.ndim), keepdim)
 
 
-@public
 def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
     """log(sum(exp(input))) over `dim`, without overflow."""
     peak = amax(input.detach(), dim, True).nan_to_num(0, 0, 0)
@@ -206,7 +217,6 @@ def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) ->
     return total.log() + peak.view(total.shape)
 
 
-@public
 def norm(
     input: Tensor,
     p: float | str | None = "fro",
@@ -226,23 +236,20 @@ def norm(
     return _norm(input, axes_of("norm", dim, input.ndim), keepdim, float(order))
 
 
-@public
 def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     """Scale down each slice along `dim` whose p-norm is above `maxnorm`, to that norm."""
     if input.ndim < 2 or p <= 0 or maxnorm < 0:
         found = f"shape {tuple(input.shape)}, p={p} and maxnorm={maxnorm}"
         raise ShapeError(f"renorm needs at least 2 axes, a positive p and a maxnorm of at least 0, got {found}")
     norms = norm(input, p, resized(tuple(range(input.ndim)), axis_of("renorm", dim, input.ndim)), True)
-    return input * (maxnorm / (norms + 1e-7)).where(norms > maxnorm, 1)
+    return relaid(input * (maxnorm / (norms + 1e-7)).where(norms > maxnorm, 1))
 
 
-@public
 def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
     """The p-norm of the difference."""
     return norm(input - other, p)
 
 
-@public
 def cdist(x1: Tensor, x2: Tensor, p: float = 2.0) -> Tensor:
     """The p-norm distance from each row of x1 (..., n, d) to each row of x2 (..., m, d)."""
     if min(x1.ndim, x2.ndim) < 2 or x1.size(-1) != x2.size(-1):
@@ -251,7 +258,7 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0) -> Tensor:
     if p != 2 or dtype is _dtype.float64 or x1.size(-2) * x2.numel() <= _MOST_DIFFERENCES:
         return norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
     # |a|² + |b|² - 2 a·b takes no memory for the differences, but its terms cancel, so it needs a wider type.
-    left, right = (_widened("cdist", each.to(dtype)).double() for each in (x1, x2))
+    left, right = (_floats("cdist", each.to(dtype)).double() for each in (x1, x2))
     lengths = left.square().sum(-1, True) + right.square().sum(-1, True).mT
     squares = lengths - 2 * left @ right.mT
     is_zero = squares - _CANCELLATION * lengths <= 0  # so that equal rows are exactly 0 apart
@@ -273,32 +280,27 @@ def soft_nll(input: Tensor, target: Tensor) -> Tensor:
     return -row_sum(input * target)
 
 
-@public
 def count_nonzero(input: Tensor, dim: Dims = None) -> Tensor:
     """How many elements are not zero."""
     return sum(input != 0, dim)
 
 
-@public
 def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Whether some element is not zero."""
     return _sum(input.bool(), axes_of("any", dim, input.ndim), keepdim)  # bools add up as `or`
 
 
-@public
 def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Whether no element is zero."""
     return ~any(input.logical_not(), dim, keepdim)
 
 
-@public
 def cumsum(input: Tensor, dim: int, *, dtype: _dtype.dtype | None = None) -> Tensor:
     """The running sum along `dim`."""
     axis = axis_of("cumsum", dim, input.ndim)
     return _cumsum(_summable(input, dtype), axis) if input.ndim else sum(input, dtype=dtype)
 
 
-@public
 def cumprod(input: Tensor, dim: int, *, dtype: _dtype.dtype | None = None) -> Tensor:
     """The running product along `dim`."""
     # Doubling the reach each round needs only products, so the derivatives are right at zeros too.
@@ -306,10 +308,9 @@ def cumprod(input: Tensor, dim: int, *, dtype: _dtype.dtype | None = None) -> Te
     while input.ndim and reach < input.size(dim):
         result = cat([result.slice(dim, 0, reach), result.slice(dim, reach) * result.slice(dim, 0, -reach)], dim)
         reach *= 2
-    return result
+    return relaid(result)
 
 
-@public
 def prod(input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: _dtype.dtype | None = None) -> Tensor:
     """The product along `dim`, or of everything."""
     shape = reduced(input.shape, axes_of("prod", dim, input.ndim), keepdim)
@@ -319,12 +320,12 @@ def prod(input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype:
     return (factors.clone() if len(factors) else sum(factors, 0) + 1).view(shape)
 
 
-@public
 def diff(
     input: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None
 ) -> Tensor:
     """The differences between neighbours along `dim`, taken `n` times."""
-    result = cat([part for part in (prepend, input, append) if part is not None], dim)
+    parts = [part for part in (prepend, input, append) if part is not None]
+    result = cat(parts, dim) if len(parts) > 1 or not n else input
     for _ in range(n):
         result = result.slice(dim, 1) - result.slice(dim, 0, -1)
     return result

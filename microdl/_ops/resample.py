@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from microdl import _dtype
 from microdl._engine import is_tensor, linear
+from microdl._engine.strides import Spec, Strides, has_channels_last, pixel_major, row_major
 from microdl._errors import DTypeError, ShapeError
-from microdl._kernels.axis_maps import MAX_TAPS, Adaptive, AxisMap, Interpolation, Padding, table_of
+from microdl._kernels.axis_maps import MAX_TAPS, Adaptive, AxisMap, Interpolation, Padding, Sliding, table_of
 from microdl._kernels.backend import Array
 from microdl._kernels.geometry import MAX_ELEMENTS, MAX_SIZE
 from microdl._size import Shape, integers, per_axis
@@ -38,6 +39,13 @@ def mapped_shape(input: Shape, axes: Axes, transposed: bool = False) -> Shape:
     return input[:2] + after
 
 
+def mapped_strides(shape: Shape, input: Spec, axes: Axes, *options: Any) -> Strides:
+    """The channels stay last for those ranks at which PyTorch has a kernel for that."""
+    ranks = (3, 4) if isinstance(axes[0], (Sliding, Adaptive)) else (4, 5)
+    is_circular = getattr(axes[0], "mode", None) == "circular"
+    return pixel_major(shape) if has_channels_last(input, ranks) and not is_circular else row_major(shape)
+
+
 def _resample_kernel(xp: Any, input: Array, axes: Axes, transposed: bool) -> Array:
     for place, axis in enumerate(axes, 2):
         sources, weights = table_of(axis, transposed).padded()
@@ -53,8 +61,9 @@ def _resample_kernel(xp: Any, input: Array, axes: Axes, transposed: bool) -> Arr
 
 
 resample: linear = linear(
-    "resample", _resample_kernel, mapped_shape, input=lambda g, axes, transposed: resample(g, axes, not transposed)
-)
+    "resample", _resample_kernel, mapped_shape, strides=mapped_strides,
+    input=lambda g, axes, transposed: resample(g, axes, not transposed),
+)  # fmt: skip
 
 
 def space_of(name: str, rank: int, input: Tensor) -> Shape:

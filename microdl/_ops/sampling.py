@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
 from microdl import _dtype
-from microdl._engine import is_tensor, values_of
+from microdl._engine import is_tensor, relaid, values_of
 from microdl._errors import DTypeError, ShapeError
-from microdl._ops.conventions import public
-from microdl._ops.creation import Options, build, like, sizes_of
+from microdl._ops.creation import LikeOptions, Options, build, like, made_like, sizes_of
 from microdl._ops.random import Generator, default_generator
 from microdl._size import Shape, broadcast, integers
 
@@ -40,7 +40,6 @@ def _floats(name: str, shape: Shape, draw: Callable[..., np.ndarray], options: O
     return build(name, shape, make, **options)
 
 
-@public
 def rand(
     *sizes: Any, size: Sequence[int] | None = None, generator: Generator | None = None, **options: Unpack[Options]
 ) -> Tensor:
@@ -48,7 +47,6 @@ def rand(
     return _floats("rand", sizes_of("rand", sizes, size), _stream(generator).random, options)
 
 
-@public
 def randn(
     *sizes: Any, size: Sequence[int] | None = None, generator: Generator | None = None, **options: Unpack[Options]
 ) -> Tensor:
@@ -56,7 +54,6 @@ def randn(
     return _floats("randn", sizes_of("randn", sizes, size), _stream(generator).standard_normal, options)
 
 
-@public
 def randint(
     *args: Any,
     low: int = 0,
@@ -76,32 +73,27 @@ def randint(
     return build("randint", shape, lambda xp, dtype: draw(start, stop, shape).astype(dtype), _dtype.int64, **options)
 
 
-@public
 def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
     """The integers below `n`, shuffled."""
     shape, draw = integers("randperm", (n,)), _stream(generator).permutation
     return build("randperm", shape, lambda xp, dtype: draw(*shape).astype(dtype), _dtype.int64, **options)
 
 
-@public
-def rand_like(input: Tensor, **options: Any) -> Tensor:
-    """`rand` with the shape, dtype and device of `input`."""
-    return rand(input.shape, **like(input, options))
+def rand_like(input: Tensor, *, generator: Generator | None = None, **options: Unpack[LikeOptions]) -> Tensor:
+    """`rand` with the shape, dtype, device and memory order of `input`."""
+    return made_like("rand_like", input, functools.partial(rand, generator=generator), options)
 
 
-@public
-def randn_like(input: Tensor, **options: Any) -> Tensor:
-    """`randn` with the shape, dtype and device of `input`."""
-    return randn(input.shape, **like(input, options))
+def randn_like(input: Tensor, *, generator: Generator | None = None, **options: Unpack[LikeOptions]) -> Tensor:
+    """`randn` with the shape, dtype, device and memory order of `input`."""
+    return made_like("randn_like", input, functools.partial(randn, generator=generator), options)
 
 
-@public
 def randint_like(input: Tensor, *bounds: int, **options: Any) -> Tensor:
-    """`randint` with the shape, dtype and device of `input`, called as `randint_like(input, [low,] high)`."""
-    return randint(*bounds, size=input.shape, **like(input, options))
+    """`randint` with the shape, dtype, device and memory order of `input`, as `randint_like(input, [low,] high)`."""
+    return made_like("randint_like", input, lambda size, **chosen: randint(*bounds, size=size, **chosen), options)
 
 
-@public
 def normal(
     mean: Tensor | float = 0.0, std: Tensor | float = 1.0, size: Sequence[int] | None = None, **options: Any
 ) -> Tensor:
@@ -113,20 +105,18 @@ def normal(
     elif size is None:
         raise TypeError("normal needs a size when mean and std are both numbers")
     requires_grad = options.pop("requires_grad", False)
-    return (randn(size, **options) * std + mean).detach().requires_grad_(requires_grad)
+    return relaid((randn(size, **options) * std + mean).detach()).requires_grad_(requires_grad)
 
 
-@public
 def bernoulli(input: Tensor, p: Tensor | float | None = None, *, generator: Generator | None = None) -> Tensor:
     """Ones with the probabilities in `input` (or `p`, in the shape of `input`), and otherwise zeros."""
     chance = input if p is None else p
     values = np.asarray(values_of(chance) if is_tensor(chance) else chance)
     if not np.all((values >= 0) & (values <= 1)):
         raise ShapeError(f"bernoulli needs probabilities in [0, 1], got {values.min()} to {values.max()}")
-    return (rand(input.shape, device=input.device, generator=generator) < chance).to(input.dtype)
+    return relaid((rand(input.shape, device=input.device, generator=generator) < chance).to(input.dtype))
 
 
-@public
 def multinomial(
     input: Tensor, num_samples: int, replacement: bool = False, *, generator: Generator | None = None
 ) -> Tensor:

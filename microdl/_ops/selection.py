@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 
 from microdl import _dtype
-from microdl._engine import ViewOp, is_tensor, values_of
+from microdl._engine import ViewOp, is_tensor, relaid, values_of
+from microdl._engine.variable import strides_of
 from microdl._errors import DTypeError, ShapeError
 from microdl._kernels.backend import Array
-from microdl._ops.conventions import check_mask, public
+from microdl._ops.conventions import check_mask
 from microdl._ops.copying import packed_copy
 from microdl._ops.creation import arange, as_tensor, tensor
 from microdl._ops.gather import add_at, index_select, put_at
@@ -42,15 +43,24 @@ def _unfold_shape(input: Shape, size: int, step: int) -> Shape:
     return (*input[:-1], (input[-1] - size) // step + 1, size)
 
 
+def _diagonal_strides(strides: Shape) -> Shape:
+    return (*strides[:-2], strides[-2] + strides[-1])
+
+
+def _unfold_strides(strides: Shape, step: int) -> Shape:
+    return (*strides[:-1], step * strides[-1], strides[-1])
+
+
 def _diagonal_kernel(xp: Any, input: Array, offset: int) -> Array:
-    *outer, row, column = input.strides
     corner = input[..., max(-offset, 0) :, max(offset, 0) :]
-    return xp.lib.stride_tricks.as_strided(corner, _diagonal_shape(input.shape, offset), (*outer, row + column))
+    return xp.lib.stride_tricks.as_strided(
+        corner, _diagonal_shape(input.shape, offset), _diagonal_strides(input.strides)
+    )
 
 
 def _unfold_kernel(xp: Any, input: Array, size: int, step: int) -> Array:
-    *outer, last = input.strides
-    return xp.lib.stride_tricks.as_strided(input, _unfold_shape(input.shape, size, step), (*outer, step * last, last))
+    shape = _unfold_shape(input.shape, size, step)
+    return xp.lib.stride_tricks.as_strided(input, shape, _unfold_strides(input.strides, step))
 
 
 def _unfold_rule(g: Tensor, source: Any, size: int, step: int) -> Tensor:
@@ -61,13 +71,16 @@ def _unfold_rule(g: Tensor, source: Any, size: int, step: int) -> Tensor:
 # These work on the last axes.
 _diagonal = ViewOp(
     "diagonal", _diagonal_kernel, _diagonal_shape,
-    put_back=lambda parent, view, offset: (put_at, (parent, view, *_diagonal_positions(view, offset))),
+    strides=lambda shape, input, offset: _diagonal_strides(input.strides),
+    shift=lambda input, offset: abs(offset) * strides_of(input)[-1 if offset > 0 else -2],
     input=lambda g, source, offset: put_at(g.new_zeros(source.shape), g, *_diagonal_positions(g, offset)),
 )  # fmt: skip
-_unfold = ViewOp("unfold", _unfold_kernel, _unfold_shape, put_back=None, input=_unfold_rule)
+_unfold = ViewOp(
+    "unfold", _unfold_kernel, _unfold_shape, input=_unfold_rule,
+    strides=lambda shape, input, size, step: _unfold_strides(input.strides, step),
+)  # fmt: skip
 
 
-@public
 def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     """A view of a diagonal of two axes, which becomes the last axis. A positive offset is above the main one."""
     return _diagonal(input.movedim((dim1, dim2), (-2, -1)), offset)
@@ -81,15 +94,13 @@ def fill_diagonal_(input: Tensor, fill_value: float) -> Tensor:
     return input
 
 
-@public
 def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
     """Square matrices with the last axis of `input` on a diagonal."""
     side = input.size(-1) + abs(offset)
     matrices = put_at(input.new_zeros((*input.shape[:-1], side, side)), input, *_diagonal_positions(input, offset))
-    return matrices.movedim((-2, -1), (dim1, dim2))
+    return relaid(matrices.movedim((-2, -1), (dim1, dim2)))
 
 
-@public
 def diag(input: Tensor, diagonal: int = 0) -> Tensor:
     """A vector as a diagonal matrix, or a copy of a matrix's diagonal."""
     if input.ndim not in (1, 2):
@@ -97,7 +108,6 @@ def diag(input: Tensor, diagonal: int = 0) -> Tensor:
     return diag_embed(input, diagonal) if input.ndim == 1 else _diagonal(input, diagonal).clone()
 
 
-@public
 def trace(input: Tensor) -> Tensor:
     """The sum of a matrix's diagonal."""
     if input.ndim != 2:
@@ -110,13 +120,11 @@ def _offsets(input: Tensor) -> Tensor:
     return arange(input.size(-1), device=input.device) - arange(input.size(-2), device=input.device).unsqueeze(1)
 
 
-@public
 def tril(input: Tensor, diagonal: int = 0) -> Tensor:
     """The lower triangle of each matrix, with zeros above it."""
     return input.masked_fill(_offsets(input) > diagonal, 0)
 
 
-@public
 def triu(input: Tensor, diagonal: int = 0) -> Tensor:
     """The upper triangle of each matrix, with zeros below it."""
     return input.masked_fill(_offsets(input) < diagonal, 0)
@@ -131,8 +139,11 @@ def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
 # The shapes below depend on values, which are therefore read on the host.
 
 
-@public
-def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
+@overload
+def nonzero(input: Tensor, *, as_tuple: Literal[False] = False) -> Tensor: ...
+@overload
+def nonzero(input: Tensor, *, as_tuple: Literal[True]) -> tuple[Tensor, ...]: ...
+def nonzero(input: Tensor, *, as_tuple: bool = False) -> Tensor | tuple[Tensor, ...]:
     """The indices of the non-zero elements: a row for each, or with `as_tuple` a vector for each axis."""
     values = values_of(input)
     if as_tuple:
@@ -140,13 +151,11 @@ def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
     return tensor(np.argwhere(values), device=input.device)
 
 
-@public
 def argwhere(input: Tensor) -> Tensor:
     """The same as `nonzero`."""
     return nonzero(input)
 
 
-@public
 def masked_select(input: Tensor, mask: Tensor) -> Tensor:
     """A vector of the elements where `mask` holds."""
     check_mask("masked_select", mask)
@@ -154,7 +163,6 @@ def masked_select(input: Tensor, mask: Tensor) -> Tensor:
     return input[mask]
 
 
-@public
 def repeat_interleave(
     input: Tensor, repeats: Tensor | int, dim: int | None = None, *, output_size: int | None = None
 ) -> Tensor:
@@ -171,17 +179,22 @@ def repeat_interleave(
         return index_select(input, dim, as_tensor(index, device=input.device))
     shape, axis = input._array.shape, axis_of("repeat_interleave", dim, input.ndim)
     stretched = input.unsqueeze(axis + 1).expand(resized(shape, axis, size, int(counts)))
-    return packed_copy(stretched).view(resized(shape, axis, len(index)))
+    return relaid(packed_copy(stretched).view(resized(shape, axis, len(index))))
 
 
-@public
+@overload
+def unique(input: Tensor, sorted: bool = True, *, dim: int | None = None) -> Tensor: ...
+@overload
+def unique(
+    input: Tensor, sorted: bool = True, return_inverse: bool = ..., return_counts: bool = ..., dim: int | None = None
+) -> tuple[Tensor, ...]: ...
 def unique(
     input: Tensor,
     sorted: bool = True,
     return_inverse: bool = False,
     return_counts: bool = False,
     dim: int | None = None,
-) -> Any:
+) -> Tensor | tuple[Tensor, ...]:
     """The distinct elements or slices, sorted; optionally also where each input went, and how many went to each."""
     extras: Any = {"return_inverse": return_inverse, "return_counts": return_counts}
     found = np.unique(values_of(input), axis=dim, equal_nan=False, **extras)
@@ -190,7 +203,6 @@ def unique(
     return tuple(tensor(part, device=input.device) for part in found)
 
 
-@public
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
     """How often each non-negative integer occurs, or the sum of its weights."""
     if input.is_floating_point() or input.ndim != 1:
@@ -200,7 +212,6 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
     return weights.segment_sum(input.long(), 0, length)
 
 
-@public
 def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
     """How many elements lie in each of `bins` equal parts of [min, max]; if those are equal, of the elements' range."""
     values, limits = values_of(input if input.dtype is _dtype.float32 else input.double()), (float(min), float(max))

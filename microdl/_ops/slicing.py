@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from microdl._engine import ViewOp, linear
+from microdl._engine.strides import Spec, Strides
+from microdl._engine.variable import strides_of
 from microdl._errors import ShapeError
 from microdl._kernels.backend import Array
-from microdl._ops.conventions import public
 from microdl._size import Shape, axis_of, integers
 
 if TYPE_CHECKING:
@@ -27,14 +28,42 @@ def _subscript(bounds: Bounds) -> tuple[Any, ...]:
     return (*(bound if isinstance(bound, int) else builtins.slice(*bound) for bound in bounds), ...)
 
 
+def _out_of_range(bound: Any, axis: int, shape: Shape) -> IndexError:
+    return IndexError(f"index {bound} is out of range for axis {axis} of shape {shape}")
+
+
 def _slice_shape(input: Shape, bounds: Bounds) -> Shape:
     sizes = []
     for axis, (size, bound) in enumerate(zip(input[: len(bounds)], bounds, strict=True)):
+        if not (
+            -size <= bound < size if isinstance(bound, int) else 0 <= bound[0] <= bound[1] <= size and bound[2] > 0
+        ):
+            raise _out_of_range(bound, axis, input)
         if not isinstance(bound, int):
-            sizes.append(len(range(size)[builtins.slice(*bound)]))
-        elif not -size <= bound < size:
-            raise IndexError(f"index {bound} is out of range for axis {axis} of shape {input}")
+            sizes.append(len(range(*bound)))
     return (*sizes, *input[len(bounds) :])
+
+
+def _slice_strides(shape: Shape, input: Spec, bounds: Bounds) -> Strides:
+    kept = (stride * bound[2] for stride, bound in zip(input.strides, bounds, strict=False) if type(bound) is tuple)
+    return (*kept, *input.strides[len(bounds) :])
+
+
+def _slice_shift(input: Tensor, bounds: Bounds) -> int:
+    shape, strides, shift = input._array.shape, strides_of(input), 0
+    for axis, bound in enumerate(bounds):
+        if not isinstance(bound, int):
+            shift += bound[0] * strides[axis]
+        elif -shape[axis] <= bound < shape[axis]:  # checked on every call, as no outline holds it
+            shift += bound % shape[axis] * strides[axis]
+        else:
+            raise _out_of_range(bound, axis, shape)
+    return shift
+
+
+def _outline(bounds: Bounds) -> tuple[Any, ...]:
+    """All but where the slice starts, so that `x[i]` is one `Call` for every `i`."""
+    return tuple([None if isinstance(bound, int) else (bound[1] - bound[0], bound[2]) for bound in bounds])
 
 
 def _embed_shape(input: Shape, shape: Shape, bounds: Bounds) -> Shape:
@@ -57,7 +86,7 @@ def _scatter_kernel(xp: Any, input: Array, source: Array, bounds: Bounds, *, out
 
 take_slice = ViewOp(
     "slice", lambda xp, input, bounds: input[_subscript(bounds)], _slice_shape,
-    put_back=lambda parent, view, bounds: (slice_scatter, (parent, view, bounds)),
+    strides=_slice_strides, shift=_slice_shift, outline=_outline, defers=lambda input, result: True,
     input=lambda g, source, bounds: embed(g, source.shape, bounds),
 )  # fmt: skip
 embed = linear("embed", _embed_kernel, _embed_shape, input=lambda g, bounds: take_slice(g, bounds))
@@ -90,13 +119,11 @@ def slice(input: Tensor, dim: int = 0, start: int | None = None, end: int | None
     return take_slice(input, (*whole, bound_of(builtins.slice(start, end, step), size)))
 
 
-@public
 def select(input: Tensor, dim: int, index: int) -> Tensor:
     """One position along an axis, which is dropped."""
     return take_slice(input, (*_along("select", input, dim)[0], operator.index(index)))
 
 
-@public
 def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
     """`length` positions along an axis, from `start`."""
     whole, size = _along("narrow", input, dim)
@@ -106,7 +133,6 @@ def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
     return take_slice(input, (*whole, (first, first + length, 1)))
 
 
-@public
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     """Each position along an axis, which is dropped."""
     whole, size = _along("unbind", input, dim)
@@ -117,7 +143,6 @@ def _pieces(input: Tensor, dim: int, cuts: Sequence[int]) -> tuple[Tensor, ...]:
     return tuple(slice(input, dim, start, stop) for start, stop in itertools.pairwise((None, *cuts, None)))
 
 
-@public
 def split(tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
     """Pieces of one length (the last may be shorter), or of the listed lengths."""
     size, lengths = _along("split", tensor, dim)[1], split_size_or_sections
@@ -130,7 +155,11 @@ def split(tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int 
     return _pieces(tensor, dim, range(lengths, size, max(lengths, 1)))
 
 
-@public
+def split_method(input: Tensor, split_size: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
+    """Views of one length along `dim` (the last may be shorter), or of the listed lengths."""
+    return split(input, split_size, dim)
+
+
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     """At most `chunks` pieces of one length; the last may be shorter."""
     if chunks < 1:
@@ -139,7 +168,6 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     return split(input, -(-size // chunks) if size else [0] * chunks, dim)
 
 
-@public
 def tensor_split(input: Tensor, indices_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
     """Exactly that many pieces, as even as can be, or the pieces between the listed positions."""
     if not isinstance(count := indices_or_sections, int):

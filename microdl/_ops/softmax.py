@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from microdl import _dtype
 from microdl._engine import fused
-from microdl._ops.conventions import public, same_shape
+from microdl._ops.conventions import same_shape
 from microdl._size import axis_of
 
 if TYPE_CHECKING:
@@ -32,13 +32,11 @@ def _log_softmax(input: Tensor, axis: int) -> Tensor:
     return shifted - shifted.exp().sum(axis, True).log()
 
 
-@public
 def softmax(input: Tensor, dim: int, dtype: _dtype.dtype | None = None) -> Tensor:
     """exp(input), scaled to sum to 1 along `dim`."""
     return _softmax(input if dtype is None else input.to(dtype), axis_of("softmax", dim, input.ndim))
 
 
-@public
 def log_softmax(input: Tensor, dim: int, dtype: _dtype.dtype | None = None) -> Tensor:
     """log(softmax(input)), without overflow."""
     return _log_softmax(input if dtype is None else input.to(dtype), axis_of("log_softmax", dim, input.ndim))

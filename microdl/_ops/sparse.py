@@ -19,7 +19,7 @@ __all__ = ["sparse_coo_tensor"]
 
 
 class SparseTensor:
-    """Values with their coordinates. Call `to_dense()` to compute with it."""
+    """Values with their coordinates. Operations take it as its dense form."""
 
     layout, is_sparse = sparse_coo, True
 
@@ -35,8 +35,27 @@ class SparseTensor:
         """The dense form. Values at equal coordinates add up, and each gets the gradient at its coordinates."""
         return self._entries.new_zeros(self.shape).index_put(tuple(self._coordinates), self._entries, accumulate=True)
 
+    def to(self, *args: Any, **options: Any) -> SparseTensor:
+        """With values of another dtype, or on another device."""
+        values = self._entries.to(*args, **options)
+        return SparseTensor(self._coordinates.to(values.device), values, self.shape)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not any(isinstance(arg, cls) for arg in args):
+            return NotImplemented
+        return func(*(arg.to_dense() if isinstance(arg, cls) else arg for arg in args), **kwargs or {})
+
+    def __matmul__(self, other: Tensor) -> Tensor:
+        return self.to_dense() @ other
+
     def __repr__(self) -> str:
         return f"sparse_coo_tensor({self._coordinates}, {self._entries}, size={tuple(self.shape)})"
+
+
+def to_sparse(input: Tensor) -> SparseTensor:
+    """The non-zero elements, with their coordinates."""
+    return sparse_coo_tensor(input.nonzero().T, input[input != 0], input.shape)
 
 
 def sparse_coo_tensor(

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from microdl import _dtype
-from microdl._engine import is_tensor
+from microdl._engine import is_tensor, relaid
+from microdl._engine.strides import ordered, row_major
 from microdl._ops.creation import as_tensor
 from microdl._ops.gather import add_at, put_at, take_at
 from microdl._ops.slicing import bound_of, take_slice
@@ -101,7 +102,16 @@ def getitem(tensor: Tensor, key: Any) -> Tensor:
     if type(key) is int and tensor._array.ndim:  # the commonest key, as datasets use it for every sample
         return take_slice(tensor, (key,))
     view, axis, indices = _split(tensor, key)
-    return take_at(view, axis, True, *indices) if indices else view
+    if not indices:
+        return view
+    result = take_at(view, axis, True, *indices)
+    if view._strides is None:
+        return result
+    # The axes that remain keep their order in memory, and so do those of the indices.
+    shape, before, after = result._array.shape, view._strides[:axis], view._strides[axis + len(indices) :]
+    picked = row_major(shape[axis : len(shape) - len(after)])
+    own, theirs = (*before, *[0] * len(picked), *after), (*[0] * axis, *picked, *[0] * len(after))
+    return relaid(result, ordered(shape, [own, theirs]))
 
 
 def setitem(tensor: Tensor, key: Any, value: Any, accumulate: bool = False) -> None:

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
-from microdl._engine import ViewOp, array_of, is_tensor, writes
+from microdl import _dtype
+from microdl._engine import ViewOp, is_tensor, relaid, storage, writes
+from microdl._engine.state import runs_rules
+from microdl._engine.strides import Spec, regrouped, stretched, unless_row_major
+from microdl._engine.variable import strides_of
 from microdl._errors import ShapeError
-from microdl._ops import layout
-from microdl._ops.conventions import public, same_shape
-from microdl._ops.copying import clone, contiguous_format, memory_format, overwrite, packed_copy
+from microdl._kernels.backend import Array
+from microdl._ops.copying import packed_copy
+from microdl._ops.layout import reinterpreted
 from microdl._size import Dims, Shape, axes_of, axis_of, broadcast, integers, resized
 
 if TYPE_CHECKING:
@@ -20,6 +25,9 @@ __all__ = [
     "broadcast_tensors", "broadcast_to", "flatten", "movedim", "permute", "ravel", "reshape", "squeeze", "t",
     "transpose", "unflatten", "unsqueeze",
 ]  # fmt: skip
+
+Parameters = ParamSpec("Parameters")
+Subclass = TypeVar("Subclass", bound="Tensor")
 
 
 def _reshape_shape(input: Shape, shape: Shape) -> Shape:
@@ -44,33 +52,60 @@ def _inverse(axes: Shape) -> Shape:
     return tuple(sorted(range(len(axes)), key=axes.__getitem__))
 
 
-_reshape = ViewOp(
-    "reshape", lambda xp, input, shape: input.reshape(shape), _reshape_shape,
-    put_back=lambda parent, view, shape: (overwrite, (parent, _reshape(view, parent._array.shape))),
-    input=lambda g, source: _reshape(g, source.shape),
+def _reshape_kernel(xp: Any, input: Array, shape: Shape) -> Array:
+    if input.flags.c_contiguous or regrouped(input.shape, input.strides, shape) is not None:
+        return input.reshape(shape)
+    return NotImplemented
+
+
+def _reshape_rule(g: Tensor, source: Spec) -> Tensor:
+    if not (runs_rules() or (g._strides is None and g._array.flags.c_contiguous)):
+        # Nobody can tell whether this is a view or a copy, so let the array decide: nothing is then copied in vain.
+        counter, g = g._counter, storage.as_it_lies(g._array, g._backend)
+        g._counter = counter
+    return _reshape(g, source.shape)
+
+
+def _expand_kernel(xp: Any, input: Array, shape: Shape) -> Array:
+    return xp.lib.stride_tricks.as_strided(input, shape, stretched(input.shape, input.strides, shape))
+
+
+class _Reshape(ViewOp):
+    """A view of its input if the strides allow, and otherwise of a copy."""
+
+    def convert(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return args if _can_view(*args) else (packed_copy(args[0]), args[1])
+
+
+def _can_view(input: Tensor, shape: Shape) -> bool:
+    old = input._array.shape
+    return input._strides is None or regrouped(old, input._strides, _reshape_shape(old, shape)) is not None
+
+
+_reshape: ViewOp = _Reshape(
+    "reshape", _reshape_kernel, _reshape_shape, input=_reshape_rule,
+    strides=lambda shape, input, same_shape: regrouped(input.shape, input.strides, shape),
 )  # fmt: skip
-_permute = ViewOp(
+_permute: ViewOp = ViewOp(
     "permute", lambda xp, input, axes: input.transpose(axes), _permute_shape,
-    put_back=lambda parent, view, axes: (overwrite, (parent, _permute(view, _inverse(axes)))),
+    strides=lambda shape, input, axes: tuple(input.strides[axis] for axis in axes),
     input=lambda g, axes: _permute(g, _inverse(axes)),
 )  # fmt: skip
 _expand = ViewOp(
-    "expand", lambda xp, input, shape: xp.broadcast_to(input, shape), _expand_shape, put_back=None, input=lambda g: g
-)
-_pack = ViewOp(
-    "pack", lambda xp, input: input.copy("C"), same_shape,
-    put_back=lambda parent, view: (overwrite, (parent, view)), input=lambda g: g,
+    "expand", _expand_kernel, _expand_shape, input=lambda g: g,
+    strides=lambda shape, input, same_shape: stretched(input.shape, input.strides, shape),
 )  # fmt: skip
 
 
-def reshaping_in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def reshaping_in_place(function: Callable[Parameters, Tensor]) -> Callable[Parameters, Tensor]:
     """The form of a view function that changes the tensor's own shape."""
 
-    def in_place(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return writes.rearrange(input, lambda former: function(former, *args, **kwargs))
+    @functools.wraps(function, assigned=())
+    def form(*args: Any, **kwargs: Any) -> Tensor:
+        return writes.rearrange(args[0], function(*args, **kwargs))
 
-    in_place.__doc__ = f"`{function.__name__}`, in place."
-    return in_place
+    form.__doc__ = f"`{function.__name__}`, in place."
+    return form
 
 
 def _resolved(name: str, sizes: Shape, elements: int) -> Shape:
@@ -83,24 +118,33 @@ def _resolved(name: str, sizes: Shape, elements: int) -> Shape:
     return resized(sizes, sizes.index(-1), elements // known)
 
 
-def view(input: Tensor, *shape: Any, size: Sequence[int] | None = None) -> Tensor:
-    """The same elements under another shape, one size of which may be -1. Writes reach the original."""
-    return _reshape(input, _resolved("view", integers("view", shape if size is None else size), input._array.size))
+def view(input: Tensor, *shape: Any, size: Sequence[int] | None = None, dtype: _dtype.dtype | None = None) -> Tensor:
+    """The same memory under another shape, one size of which may be -1; or, given a dtype, as that type."""
+    if dtype is not None or (shape and isinstance(dtype := shape[0], _dtype.dtype)):
+        return input.view(input.shape) if dtype is input.dtype else reinterpreted(input, _dtype.as_dtype(dtype))
+    new_shape = _resolved("view", integers("view", shape if size is None else size), input._array.size)
+    if not _can_view(input, new_shape):
+        raise ShapeError(
+            f"view size is not compatible with the tensor's shape {input._array.shape} and strides {input._strides}: "
+            f"{new_shape} would need a copy. Use reshape"
+        )
+    return _reshape(input, new_shape)
 
 
-@public
 def reshape(input: Tensor, *sizes: Any, shape: Sequence[int] | None = None) -> Tensor:
-    """Like `view` where the layout allows, and otherwise a copy."""
+    """Like `view` where the strides allow, and otherwise a copy."""
     new_shape = _resolved("reshape", integers("reshape", sizes if shape is None else shape), input._array.size)
-    return _reshape(input if layout.can_alias(input, new_shape) else packed_copy(input), new_shape)
+    result = _reshape(input, new_shape)
+    return result if result._storage is input._storage else relaid(result)
 
 
-def contiguous(input: Tensor, memory_format: memory_format = contiguous_format) -> Tensor:
-    """This tensor with its elements in that order in memory, copied if they are not."""
-    if not layout.is_contiguous(input, memory_format):
-        return clone(input, memory_format=memory_format)
-    # In PyTorch a convolution's result is contiguous already, so the packed form has to stay tied to it.
-    return _pack(input) if memory_format is contiguous_format and not array_of(input).flags.c_contiguous else input
+def as_subclass(input: Tensor, cls: type[Subclass]) -> Subclass:
+    """A view of the whole tensor that is an instance of `cls`."""
+    whole = _reshape(input, input._array.shape)
+    result = storage.alias(whole, cls)
+    result._base, result._seen = whole._base, whole._seen
+    result._take_history(whole)
+    return result
 
 
 def view_as(input: Tensor, other: Tensor) -> Tensor:
@@ -113,13 +157,14 @@ def reshape_as(input: Tensor, other: Tensor) -> Tensor:
     return reshape(input, other.shape)
 
 
-@public
 def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     """Merge the axes from `start_dim` to `end_dim`, inclusive."""
     shape = input._array.shape or (1,)
     start, end = axis_of("flatten", start_dim, len(shape)), axis_of("flatten", end_dim, len(shape))
     if start > end:
         raise ShapeError(f"flatten needs start_dim <= end_dim, got {start_dim} and {end_dim} for shape {shape}")
+    if start == end and input.ndim:
+        return input
     return reshape(input, (*shape[:start], math.prod(shape[start : end + 1]), *shape[end + 1 :]))
 
 
@@ -130,54 +175,57 @@ def flatten_last(input: Tensor, count: int) -> Tensor:
     return flatten(input, -count)
 
 
-@public
 def ravel(input: Tensor) -> Tensor:
     """All elements along one axis."""
-    return flatten(input)
+    return flatten(input.contiguous())
 
 
-@public
 def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     """Split one axis into several, one size of which may be -1."""
     shape, axis = input._array.shape, axis_of("unflatten", dim, input.ndim)
     return _reshape(input, resized(shape, axis, *_resolved("unflatten", integers("unflatten", sizes), shape[axis])))
 
 
-@public
 def squeeze(input: Tensor, *dims: Any, dim: Dims = None) -> Tensor:
     """Drop the axes of size 1: all of them, or those among `dim`."""
     axes = axes_of("squeeze", integers("squeeze", dims) if dims else dim, input.ndim)
-    return _reshape(input, tuple(size for axis, size in enumerate(input.shape) if size != 1 or axis not in axes))
+    kept = [axis for axis, size in enumerate(input._array.shape) if size != 1 or axis not in axes]
+    return _with_unit_axes(input, *(tuple(each[axis] for axis in kept) for each in (input.shape, strides_of(input))))
 
 
-@public
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
     """Insert an axis of size 1."""
     shape, axis = input._array.shape, axis_of("unsqueeze", dim, input.ndim + 1)
-    return _reshape(input, (*shape[:axis], 1, *shape[axis:]))
+    strides = strides_of(input)
+    step = shape[axis] * strides[axis] if axis < len(shape) else 1
+    return _with_unit_axes(input, (*shape[:axis], 1, *shape[axis:]), (*strides[:axis], step, *strides[axis:]))
 
 
-@public
+def _with_unit_axes(input: Tensor, shape: Shape, strides: Shape) -> Tensor:
+    """No step is taken along an axis of size 1, yet its stride can decide whether a later result is channels-last."""
+    result = _reshape(input, shape)
+    if input._strides is not None:
+        result._strides = unless_row_major(shape, strides)
+    return result
+
+
 def permute(input: Tensor, *order: Any, dims: Sequence[int] | None = None) -> Tensor:
     """Reorder the axes."""
     order = integers("permute", order if dims is None else dims)
     return _permute(input, tuple(axis_of("permute", dim, input.ndim) for dim in order))
 
 
-@public
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
     """Swap two axes."""
     first, second = axis_of("transpose", dim0, input.ndim), axis_of("transpose", dim1, input.ndim)
     return _permute(input, tuple({first: second, second: first}.get(axis, axis) for axis in range(input.ndim)))
 
 
-@public
 def t(input: Tensor) -> Tensor:
     """Swap the first two axes, if there are two."""
     return transpose(input, 0, 1 if input.ndim > 1 else 0)
 
 
-@public
 def movedim(input: Tensor, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
     """Move axes to new positions, keeping the order of the others."""
     old, new = (
@@ -198,7 +246,7 @@ def expand(input: Tensor, *sizes: Any, size: Sequence[int] | None = None) -> Ten
         padded = (-1,) * (len(wanted) - len(shape)) + shape
         wanted = tuple(old if new == -1 else new for old, new in zip(padded, wanted, strict=False))
     if len(wanted) >= len(shape) and wanted == (1,) * (len(wanted) - len(shape)) + shape:
-        return _reshape(input, wanted)  # nothing repeats, so it can stay writable
+        return _reshape(input, wanted)  # nothing repeats
     return _expand(input, wanted)
 
 
@@ -207,7 +255,6 @@ def expand_as(input: Tensor, other: Tensor) -> Tensor:
     return expand(input, other.shape)
 
 
-@public
 def broadcast_to(input: Tensor, size: Sequence[int]) -> Tensor:
     """`expand`, as a function."""
     return expand(input, size)

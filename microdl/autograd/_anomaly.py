@@ -8,7 +8,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from microdl._engine import Node, Observer, array_of, is_tensor, state
+from microdl._engine import Node, Observer, array_of, is_tensor
+from microdl._engine.state import observers, set_observers
 from microdl._tensor import Tensor
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -48,22 +49,26 @@ def note_origin(node: Node) -> None:
 
 def is_anomaly_enabled() -> bool:
     """Whether this thread is looking for anomalies."""
-    return isinstance(state.observer, _Detector)
+    return any(isinstance(each, _Detector) for each in observers())
+
+
+def _replace_detectors(detectors: list[Observer]) -> list[Observer]:
+    former = observers()
+    set_observers([*detectors, *(each for each in former if not isinstance(each, _Detector))])
+    return [each for each in former if isinstance(each, _Detector)]
 
 
 class set_detect_anomaly:
     """Switch `detect_anomaly` on or off at once; in a `with` statement, until the block ends."""
 
     def __init__(self, mode: bool, check_nan: bool = True) -> None:
-        self._previous = state.observer
-        if mode or is_anomaly_enabled():
-            state.observer = _Detector(check_nan) if mode else None
+        self._previous = _replace_detectors([_Detector(check_nan)] if mode else [])
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, *exception: object) -> None:
-        state.observer = self._previous
+        _replace_detectors(self._previous)
 
 
 class detect_anomaly:

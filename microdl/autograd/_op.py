@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from microdl import _engine
-from microdl._engine import is_tensor, state, wrap
-from microdl._engine.plan import Plan
+from microdl._engine import is_tensor, relaid, state, wrap
+from microdl._engine.call import Call
 from microdl._errors import DTypeError, ShapeError
 from microdl._kernels.backend import Array
 from microdl._size import Shape, Size, integers
@@ -60,9 +60,10 @@ class Op:
                 raise TypeError(
                     f"{self.name} needs Tensors and hashable options such as tuples, got {type(arg).__name__}"
                 )
+        args += tuple(kwargs[name] for name in missing if kwargs)
         if op.definition is not None and state.observer is not None and state.observer.plain:
-            return op.definition(*args, *(kwargs[name] for name in missing))
-        return op(*args, **kwargs)
+            return op.definition(*args)
+        return op(*args)
 
     def compute_shape(self, *args: Any) -> Size:
         """The result's shape, from the arguments or just their shapes, without running the kernel."""
@@ -109,28 +110,28 @@ class _UserOp(_engine.Op):
         return result
 
     def compute(
-        self, plan: Plan, args: tuple[Any, ...], arrays: list[Any], recording: bool, out: Tensor | None
+        self, call: Call, args: tuple[Any, ...], arrays: list[Any], recording: bool, out: Tensor | None
     ) -> tuple[Tensor, ...]:
-        plan.kernel = plan.backward_kernel = None  # those would be a built-in op's of the same name
-        values = plan.run_generic(arrays, None)
-        if plan.shape not in (None, values.shape):
-            raise ShapeError(f"{self.name}'s kernel gave shape {values.shape}, but its compute_shape {plan.shape}")
-        return self.finish(plan, args, (wrap(values, plan.result_backend),), recording)
+        call.kernel = call.backward_kernel = None  # those would be a built-in op's of the same name
+        values = self._run_widened(call, args) if call.widens else call.run_generic(arrays, None)
+        if call.shape not in (None, values.shape):
+            raise ShapeError(f"{self.name}'s kernel gave shape {values.shape}, but its compute_shape {call.shape}")
+        return self.finish(call, args, (wrap(values, call.result_backend),), recording)
 
     def finish(
-        self, plan: Plan, args: tuple[Any, ...], outputs: tuple[Tensor, ...], recording: bool
+        self, call: Call, args: tuple[Any, ...], outputs: tuple[Tensor, ...], recording: bool
     ) -> tuple[Tensor, ...]:
-        outputs = super().finish(plan, args, outputs, recording)
+        outputs = super().finish(call, args, outputs, recording)
         if outputs[0]._node is not None:
             outputs[0]._node.returns_new_tensors = False  # a rule may return a tensor that its author still holds
         return outputs
 
-    def vjp(self, plan: Plan, values: list[Any], gradient: Tensor, sources: Sequence[int]) -> Sequence[Tensor | None]:
+    def vjp(self, call: Call, values: list[Any], gradient: Tensor, sources: Sequence[int]) -> Sequence[Tensor | None]:
         return [
             conformed(
                 f"{self.name}'s gradient of {self.parameter_at(place)}",
-                plan.rules[place](gradient.clone(), values),  # the gradient is shared, and a rule might write to it
-                plan.specs[place],
+                call.rules[place](relaid(gradient.clone()), values),  # it is shared, and a rule might write to it
+                call.specs[place],
             )
             for place in sources
         ]

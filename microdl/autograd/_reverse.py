@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from microdl._engine import is_tensor, reverse
+from microdl._engine import is_tensor, reverse, switched
 from microdl._ops.join import stack
 from microdl._tensor import Tensor
 
@@ -89,8 +89,8 @@ def grad(
             raise RuntimeError(
                 f"grad's input {place} appears to not have been used in the graph; pass allow_unused=True to get None"
             )
-    # The pass may hand back an expanded view, which could not be written to.
-    return tuple(each if each is None or 0 not in each._array.strides else each.clone() for each in results)
+    with switched(grad_enabled=create_graph):
+        return tuple(each if each is None else reverse.for_users(each) for each in results)
 
 
 class _VariableType(type):

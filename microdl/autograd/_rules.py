@@ -4,23 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from microdl._engine import array_of, is_tensor, wrap
-from microdl._engine.plan import Spec
+from microdl._engine import is_tensor
+from microdl._engine.strides import Spec
 from microdl._errors import ShapeError
 from microdl._ops.creation import zeros
 from microdl._tensor import Tensor
-
-
-def alias_of(tensor: Any) -> Tensor:
-    """The same memory, which reverse mode cannot pass through, though forward mode can."""
-    alias = wrap(array_of(tensor), tensor._backend, tensor._memory)
-    alias._tangents = tensor._tangents
-    return alias
-
-
-def spec_of(tensor: Tensor) -> Spec:
-    """All but the values."""
-    return Spec(tuple(tensor.shape), tensor.dtype, tensor.device)
 
 
 def zeros_for(spec: Spec) -> Tensor:

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from microdl._engine import forward, is_tensor, reverse, state, switched
+from microdl._engine.storage import without_node
 from microdl._errors import DTypeError, ShapeError
 from microdl._ops.creation import zeros_like
 from microdl._ops.join import stack
 from microdl._tensor import Tensor
-from microdl.autograd._rules import alias_of
 
 Flat = Callable[..., Sequence[Tensor]]
 Jacobians = list[list[Tensor]]  # for each output and each input, of shape (*output.shape, *input.shape)
@@ -29,7 +29,7 @@ def _is_followed(tensor: Tensor) -> bool:
 
 def released(tensor: Tensor) -> Tensor:
     """A tensor computed inside a `Pullback`, without its history if no one else can use that."""
-    return tensor if not tensor.requires_grad or _is_followed(tensor) else alias_of(tensor)
+    return tensor if not tensor.requires_grad or _is_followed(tensor) else without_node(tensor)
 
 
 class Pullback:
@@ -41,7 +41,7 @@ class Pullback:
         with switched(grad_enabled=True):
             # Each primal gets a place of its own in the graph, so that uses by other names count as constants.
             self._anchors = [
-                each.clone() if tracked else alias_of(each).requires_grad_()
+                each.clone() if tracked else without_node(each).requires_grad_()
                 for each, tracked in zip(primals, followed, strict=True)
             ]
             self.outputs = function(*(each.clone() for each in self._anchors))

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import functools
 import inspect
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from microdl._engine import Node, forward, is_tensor, state, switched
-from microdl._engine.graph import freed_error, modified_error
-from microdl._engine.plan import Spec
+from microdl._engine import Node, forward, is_tensor, relaid, spec_of, state, unrecorded
+from microdl._engine.saved import Saved
+from microdl._engine.storage import alias
+from microdl._engine.strides import Spec
+from microdl._engine.variable import edge_of
 from microdl._tensor import Tensor
 from microdl.autograd._anomaly import note_origin
 from microdl.autograd._reverse import as_tuple
-from microdl.autograd._rules import alias_of, conformed, spec_of, zeros_for
+from microdl.autograd._rules import conformed, zeros_for
 
 __all__ = ["Function", "FunctionCtx", "once_differentiable"]
 
@@ -106,9 +107,9 @@ class Function:
             bound.apply_defaults()
             args, kwargs = bound.args[0 if separate_context else 1 :], bound.kwargs
         ctx = FunctionCtx(tuple(is_tensor(arg) and arg.requires_grad for arg in args))
-        node = _Call(cls, ctx, args)
+        node = _Application(cls, ctx, args)
         tangents = forward.tangents_of(args)
-        with switched(grad_enabled=False, levels=()):
+        with unrecorded():
             returned = cls.forward(*args, **kwargs) if separate_context else cls.forward(ctx, *args, **kwargs)
             if separate_context:
                 cls.setup_context(ctx, args, returned)
@@ -118,41 +119,18 @@ class Function:
         return outputs if isinstance(returned, tuple) else outputs[0]
 
 
-class _Gradients(dict[int, Tensor]):
-    """The gradients of some of a call's outputs, by place."""
-
-    def __add__(self, other: _Gradients) -> _Gradients:
-        return _Gradients({**self, **{at: self[at] + each if at in self else each for at, each in other.items()}})
-
-
-class _Output(Node):
-    """One of several outputs. A node has one result, so these pass their gradients to the call as one sum."""
-
-    def __init__(self, call: _Call, place: int) -> None:
-        super().__init__([call])
-        self.call, self.place = call, place
-
-    def name(self) -> str:
-        return self.call.name()
-
-    def backward(self, gradient: Tensor, wanted: Sequence[bool] | None, expendable: bool) -> Sequence[Any]:
-        return [_Gradients({self.place: gradient})]
-
-
-class _Call(Node):
+class _Application(Node):
     """An applied Function."""
 
     def __init__(self, function: type[Function], ctx: FunctionCtx, args: tuple[Any, ...]) -> None:
         self.sources = [place for place, need in enumerate(ctx.needs_input_grad) if need and state.grad_enabled]
-        super().__init__([args[place]._node or args[place] for place in self.sources])
-        self.function, self.ctx = function, ctx
+        super().__init__([edge_of(args[place]) for place in self.sources])
+        self.function, self.ctx, self.title = function, ctx, function.__name__
         self.inputs = [spec_of(arg) if is_tensor(arg) else None for arg in args]
         self.outputs: list[Spec | None] = []
-        self.branches: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDictionary()
-        self.saved: list[tuple[Tensor | None, int | None, int]] | None = []  # (tensor, place as an output, version)
 
-    def name(self) -> str:
-        return f"{self.function.__name__}Backward"
+    def outline(self) -> tuple[Any, ...]:
+        return self.function, self.inputs, self.sources
 
     def attach(self, args: tuple[Any, ...], returned: tuple[Any, ...], tangents: dict[int, Any]) -> tuple[Any, ...]:
         """The outputs, with their history in both modes."""
@@ -161,17 +139,17 @@ class _Call(Node):
         if not dirty <= inputs & set(map(id, returned)):
             raise RuntimeError(f"{self.function.__name__} may mark_dirty only inputs that its forward also returns")
         self.outputs = [spec_of(each) if is_tensor(each) else None for each in returned]
-        outputs, places, taken = list(returned), [], {arg._memory for arg in args if is_tensor(arg)}
+        outputs, places, taken = list(returned), [], {arg._storage for arg in args if is_tensor(arg)}
         for place, each in enumerate(returned):
             if is_tensor(each) and each.is_floating_point() and id(each) not in constant:
                 # A write to an output must not reach another tensor behind the graph's back.
-                with switched(grad_enabled=False, levels=()):
-                    outputs[place] = each.clone() if each._memory in taken else alias_of(each)
+                with unrecorded():
+                    outputs[place] = each.clone() if each._storage in taken else alias(each, type(each))
                 outputs[place]._tangents = {} if state.levels else None
-                taken.add(each._memory)
+                taken.add(each._storage)
                 places.append(place)
                 if self.edges:
-                    self._adopt(outputs[place], place)
+                    self.adopt(outputs[place], place)
             elif is_tensor(each) and each.requires_grad:
                 outputs[place] = each.detach()
 
@@ -186,19 +164,11 @@ class _Call(Node):
         for place in places:
             if id(returned[place]) in dirty:  # through a write, so that the tensors it is a view of follow
                 outputs[place] = returned[place].copy_(outputs[place])
-        # Holding an output would be a cycle, so keep an alias, and give it its history back when it is needed.
-        self.saved = [
-            (alias_of(each) if id(original) in own else each, own.get(id(original)), _version(each))
-            for original, each in zip(ctx._for_backward, saved, strict=True)
-        ]
+        results = {at: own[id(each)] for at, each in enumerate(ctx._for_backward) if id(each) in own}
+        self.saved = Saved(list(saved), [at for at, each in enumerate(saved) if each is not None], results)
         ctx._for_backward, ctx._for_forward, ctx._dirty, ctx._constant = (), None, (), ()
         note_origin(self)
         return tuple(outputs)
-
-    def _adopt(self, output: Tensor, place: int) -> Tensor:
-        node = self if len(self.outputs) == 1 else self.branches.setdefault(place, _Output(self, place))
-        output._node, output._requires_grad = node, True
-        return output
 
     def _jvp(
         self, outputs: list[Any], places: list[int], saved: Any, saved_for_jvp: Any, given: dict[int, Tensor]
@@ -212,22 +182,14 @@ class _Call(Node):
         found = self._run(self.function.jvp, given, self.inputs, saved_for_jvp, len(outputs))
         return [conformed(f"{name}'s tangent of output {at}", found[at], spec_of(outputs[at])) for at in places]
 
-    def backward(self, gradient: Any, wanted: Sequence[bool] | None, expendable: bool) -> Sequence[Tensor | None]:
-        if self.saved is None:
-            raise freed_error(self.function.__name__)
-        for index, (tensor, _, version) in enumerate(self.saved):
-            if tensor is not None and _version(tensor) != version:
-                what = f"saved tensor {index} {tuple(tensor.shape)}"
-                raise modified_error(self.function.__name__, what, tensor._memory, version)
-        saved = tuple(each if at is None else self._adopt(alias_of(each), at) for each, at, _ in self.saved)
-        gradients = gradient if isinstance(gradient, _Gradients) else {0: gradient}
-        return list(self._vjp(gradients, saved, self.sources).values())
+    def backward(self, gradients: dict[int, Any], wanted: Sequence[bool] | None, expendable: bool) -> Sequence[Any]:
+        return list(self._vjp(gradients, tuple(self.saved.unpack(self)), self.sources).values())
 
     def _vjp(self, gradients: dict[int, Tensor], saved: Any, sources: list[int]) -> dict[int, Tensor | None]:
         needs, name = self.ctx.needs_input_grad, self.function.__name__
         self.ctx.needs_input_grad = tuple(place in sources for place in range(len(needs)))
-        # A gradient may be shared or expanded, and users' code may write into the one that it gets.
-        copies = {place: each.clone() for place, each in gradients.items()}
+        # A gradient may be shared or expanded, and users' code may view the one that it gets, and write into it.
+        copies = {place: relaid(each.clone()) for place, each in gradients.items()}
         found = self._run(self.function.backward, copies, self.outputs, saved, len(needs))
         if any(spec is None and each is not None for spec, each in zip(self.inputs, found, strict=True)):
             raise RuntimeError(f"{name}.backward must return None for each argument that is not a Tensor")
@@ -252,14 +214,6 @@ class _Call(Node):
                 f"{self.function.__name__}.{method.__name__} must return {count} values, got {len(found)}"
             )
         return found[:count]
-
-    def release(self) -> None:
-        if self.saved:
-            self.saved = None
-
-
-def _version(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor._memory.version
 
 
 class _Undifferentiable(Function):

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from microdl._engine.state import Observer, switched
+from microdl._engine.state import Observer, observing
 from microdl._kernels.cpu import convolution, pool, runtime
 from microdl._tensor import Tensor
 
@@ -51,7 +51,7 @@ def conv_algorithms(layer: Callable[[Tensor], object], input: Tensor) -> dict[st
                 found[role] = convolution.conv_algorithm(geometry, source._array.dtype, name)
             raise Reached
 
-    with contextlib.suppress(Reached), switched(observer=Finder()):
+    with contextlib.suppress(Reached), observing(Finder()):
         layer(input)
         raise ValueError(f"conv_algorithms needs a layer that applies a convolution, got {layer!r}")
     return found

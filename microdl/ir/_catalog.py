@@ -1,4 +1,8 @@
-"""Every record class by name. The names and their fields are a file format: add to them, but never change one."""
+"""Every record class by name.
+
+Only the convolutions' records are fixed. The others follow the ops, so whoever drops or renames an op, or one of its
+arguments, says in `FORMER` how to read the graphs that were stored with it.
+"""
 
 import functools
 import importlib
@@ -9,7 +13,7 @@ from microdl import _ops
 from microdl._engine import OPS
 from microdl.ir._convolutions import CONV_NAMES, CONV_OPS, conv_class
 from microdl.ir._record import Record, class_for, name_of
-from microdl.ir._values import register
+from microdl.ir._values import FORMER, register
 
 for _module in pkgutil.iter_modules(_ops.__path__):  # a stored graph may name an op that nothing has used yet
     importlib.import_module(f"{_ops.__name__}.{_module.name}")
@@ -20,3 +24,4 @@ RECORDS: dict[str, Callable[[], type[Record]]] = {
     **{name: functools.partial(conv_class, *form) for name, form in CONV_NAMES.items()},
 }
 register(**RECORDS)
+FORMER["Pack"] = lambda fields: ("Clone", fields | {"order": "rows"})

@@ -19,7 +19,7 @@ from microdl._tensor import Tensor
 from microdl.ir._record import Record, TensorSpec
 from microdl.serialization._files import FileFormatError
 
-FORMAT, VERSION = "microdl-graph", 1
+FORMAT, VERSION = "microdl-graph", 2
 
 
 def last_uses(ops: Sequence[Record], kept: Set[int]) -> dict[int, int]:
@@ -75,8 +75,8 @@ class Graph:
             for spec in (*record.inputs, *record.outputs):
                 if last.get(spec.id) == position:
                     values.pop(spec.id, None)
-        own = {each._memory for each in self.constants.values()}  # which a caller's write must not reach
-        outputs = [each.clone() if (each := values[spec.id])._memory in own else each for spec in self.outputs]
+        own = {each._storage for each in self.constants.values()}  # which a caller's write must not reach
+        outputs = [each.clone() if (each := values[spec.id])._storage in own else each for spec in self.outputs]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def to_json(self) -> str:
@@ -103,10 +103,10 @@ class Graph:
             raise FileFormatError(f"graph JSON is malformed: {error}") from None
         if not isinstance(data, dict) or data.get("format") != FORMAT:
             raise FileFormatError(f'this JSON is not a graph: it has no "format": "{FORMAT}"')
-        if (version := data.get("version")) != VERSION:
+        if (version := data.get("version")) not in range(1, VERSION + 1):
             advice = "; it is from a newer microdl" if isinstance(version, int) and version > VERSION else ""
             raise FileFormatError(
-                f"graph JSON has version {reprlib.repr(version)}, and only {VERSION} is known{advice}"
+                f"graph JSON has version {reprlib.repr(version)}, and only 1 to {VERSION} are known{advice}"
             )
         inputs, outputs = (_section(data, name, TensorSpec.from_dict) for name in ("inputs", "outputs"))
         constants, ops = _section(data, "constants", _constant), _section(data, "ops", Record.from_dict)

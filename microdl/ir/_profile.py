@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from microdl._device import CPU
-from microdl._engine import Node, Observer, is_tensor, switched
+from microdl._engine import Node, Observer, is_tensor, observing
 from microdl._engine.graph import OpNode
 from microdl._kernels.cpu import conv_algorithm
 from microdl._tensor import Tensor
@@ -114,8 +114,8 @@ class _Stopwatch(Observer):
         outer = self.layer, self.backward
         self.layer, self.backward = self.layers.get(node, ""), True
         try:
-            if isinstance(node, OpNode) and node.plan.backward_kernel is not None:
-                return self._timed(node.plan.op.name, proceed, node.plan.backend.synchronize)
+            if isinstance(node, OpNode) and node.call.backward_kernel is not None:
+                return self._timed(node.call.op.name, proceed, node.call.backend.synchronize)
             return proceed()  # its rules are ops, which are timed one by one
         finally:
             self.layer, self.backward = outer
@@ -141,5 +141,5 @@ class _Stopwatch(Observer):
 def profile() -> Iterator[Profile]:
     """Time every op that this thread runs in a `with` block, forward and backward. Print the result afterwards."""
     result = Profile()
-    with switched(observer=_Stopwatch(result._rows)):
+    with observing(_Stopwatch(result._rows)):
         yield result

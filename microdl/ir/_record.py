@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Self
 
 from microdl import _dtype
 from microdl._engine import Op, is_tensor, switched, wrap
-from microdl._engine.plan import Plan
+from microdl._engine.call import Call
 from microdl._errors import DTypeError, ShapeError
 from microdl._kernels.backend import META, hollow
 from microdl._kernels.geometry import MAX_ELEMENTS
@@ -61,10 +61,10 @@ def infer(op: Op, args: Sequence[Any]) -> list[tuple[Shape, _dtype.dtype]]:
     with switched(observer=None, grad_enabled=False, levels=()):
         if op.extras:  # which only the definition knows
             return [(tuple(each.shape), each.dtype) for each in op.apply(args)]
-        plan = Plan(op, op.convert(args))
-    if plan.shape is None:
+        call = Call(op, op.convert(args))
+    if call.shape is None:
         raise RuntimeError(f"{op.name} was declared without compute_shape, so its shape is unknown until it runs")
-    return [(plan.shape, plan.dtype)]
+    return [(call.shape, call.dtype)]
 
 
 class Record(Serializable):
@@ -143,8 +143,7 @@ def declare(name: str, base: type[Record], op: Op, arguments: Sequence[str], **a
     """A new record class."""
     results = ("out", *op.extras)
     doc = f"{name}({', '.join([*arguments, *results])})"
-    namespace = {"_arguments": tuple(arguments), "_results": results, "__doc__": doc, **attributes}
-    namespace["_op"] = staticmethod(op)  # or it would bind, as it does in Tensor
+    namespace = {"_arguments": tuple(arguments), "_results": results, "_op": op, "__doc__": doc, **attributes}
     kind = dataclasses.make_dataclass(name, [*arguments, *results], bases=(base,), namespace=namespace, frozen=True)
     kind.__module__ = "microdl.ir"
     return kind

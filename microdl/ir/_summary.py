@@ -12,7 +12,7 @@ import numpy as np
 
 from microdl._device import backend_of, device
 from microdl._dtype import dtype, get_default_dtype
-from microdl._engine import OPS, Mutation, Observer, is_tensor, switched, wrap
+from microdl._engine import OPS, Mutation, Observer, is_tensor, observing, switched, wrap
 from microdl._errors import ShapeError
 from microdl._kernels.backend import Backend
 from microdl._ops.random import get_rng_state, set_rng_state
@@ -137,7 +137,7 @@ def summary(model: Module, input_shape: Sequence[int] | Sequence[Sequence[int] |
             raise ShapeError(f"summary needs sizes of at least 0, got {shape}")
         inputs.append(run.stand_in(shape, each.dtype if is_tensor(each) else usual, backend_of(where)))
 
-    with evaluating(model), switched(observer=run, grad_enabled=False):
+    with evaluating(model), observing(run), switched(grad_enabled=False):
         model(*inputs)
     trainable = sum(each.numel() for each in parameters if each.requires_grad)
     result = Summary(

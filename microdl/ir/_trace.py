@@ -1,7 +1,8 @@
 """Tracing: run a function eagerly, and write down each op as it is applied.
 
-Values are known by the identity of their arrays. Detached aliases share an array, and so a value. An in-place op
-returns its target's own array, which from then on stands for the new value; so the graph itself writes to nothing.
+Values are known by the identity of their arrays. An in-place op returns its target's own array, which from then on
+stands for the new value. That is put back into whatever the target is a view of, and other views are taken again when
+they are next read; so the graph itself writes to nothing.
 """
 
 from __future__ import annotations
@@ -10,18 +11,37 @@ import dataclasses
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from microdl._engine import Fused, Mutation, Node, Observer, Op, array_of, is_tensor, reverse, state, switched, wrap
+from microdl._engine import Fused, Mutation, Node, Observer, Op, ViewOp, is_tensor, reverse, state, switched, unrecorded
+from microdl._engine.state import observing
+from microdl._engine.storage import alias, settle
+from microdl._engine.variable import Storage, wrap
 from microdl._size import Shape
 from microdl._tensor import Tensor
 from microdl._tree import leaves_of
 from microdl.ir._catalog import TRANSFER
 from microdl.ir._convolutions import CONV_OPS, conv_record
 from microdl.ir._graph import Graph, last_uses
+from microdl.ir._put_back import put_back
 from microdl.ir._record import Record, TensorSpec, TensorStatus, class_for
+
+
+class _View(NamedTuple):
+    parent: Tensor
+    op: ViewOp
+    options: tuple[Any, ...]
+
+
+class _Value(NamedTuple):
+    """What an array stands for."""
+
+    array: weakref.ref[Any]
+    spec: TensorSpec
+    view: _View | None
+    seen: int | None  # for a view, the id of the parent's value that it was taken of
 
 
 class Tracer(Observer):
@@ -33,59 +53,100 @@ class Tracer(Observer):
         self.ops: list[Record] = []
         self.constants: dict[int, Tensor] = {}
         self._ids = itertools.count()
-        self._specs: dict[int, tuple[weakref.ref[Any], TensorSpec]] = {}  # by the id of an array, while it lives
+        self._values: dict[int, _Value] = {}  # by the id of an array, while it lives
+        self._written: weakref.WeakKeyDictionary[Storage, int] = weakref.WeakKeyDictionary()  # the value last put there
         self._varying: set[int] = set()  # the values that depend on the inputs
         self._origins: weakref.WeakKeyDictionary[Node, Record] = weakref.WeakKeyDictionary()
         self._differentiated: Record | None = None  # the record whose gradients are being computed
 
     def spec_of(self, tensor: Tensor) -> TensorSpec:
         """The tensor's current value. One not seen before is captured as it is now."""
-        if (spec := self._known(tensor)) is None:
-            spec = self._bind(tensor)
-            with switched(observer=None, grad_enabled=False, levels=()):
-                self.constants[spec.id] = tensor.clone()
+        value = self._known(tensor)
+        if value is not None and value.view is not None:
+            parent, op, options = value.view
+            if self.spec_of(parent).id == value.seen:
+                return value.spec
+            with unrecorded():
+                return self._bind(tensor, self.spec_of(op(parent, *options)), value.view)
+        if tensor._storage in self._written and (value is None or value.spec.id != self._written[tensor._storage]):
+            raise RuntimeError(
+                f"a tensor of shape {tuple(tensor.shape)} was changed while tracing through another that shared its "
+                "memory beforehand, which the graph cannot follow; take the view inside the traced function"
+            )
+        if value is not None:
+            return value.spec
+        spec = self._bind(tensor, self._new_spec(tensor, varying=False))
+        with switched(observer=None), unrecorded():
+            self.constants[spec.id] = tensor.clone()
         return spec
 
-    def _known(self, tensor: Tensor) -> TensorSpec | None:
-        array = array_of(tensor)
-        entry = self._specs.get(id(array))
-        return entry[1] if entry is not None and entry[0]() is array else None
+    def _known(self, tensor: Tensor) -> _Value | None:
+        value = self._values.get(id(tensor._array))
+        if value is None or value.array() is not tensor._array:
+            return None
+        self._remember(tensor, value.spec, value.view, value.seen)
+        return value
 
-    def _bind(self, tensor: Tensor, spec: TensorSpec | None = None, varying: bool = False) -> TensorSpec:
-        spec = spec or TensorSpec(next(self._ids), tensor.shape, tensor.dtype)
-        self._specs[id(tensor._array)] = weakref.ref(tensor._array), spec
+    def _remember(self, tensor: Tensor, *fields: Any) -> None:
+        settle(tensor)  # now, as that gives it another array
+        self._values[id(tensor._array)] = _Value(weakref.ref(tensor._array), *fields)
+
+    def _new_spec(self, tensor: Tensor, varying: bool) -> TensorSpec:
+        spec = TensorSpec(next(self._ids), tensor.shape, tensor.dtype)
         if varying:
             self._varying.add(spec.id)
         return spec
 
+    def _bind(self, tensor: Tensor, spec: TensorSpec, view: _View | None = None) -> TensorSpec:
+        self._remember(tensor, spec, view, None if view is None else self.spec_of(view.parent).id)
+        return spec
+
+    def _write(self, tensor: Tensor, spec: TensorSpec) -> None:
+        """Make `spec` the value of a tensor that had another."""
+        view = value.view if (value := self._known(tensor)) else None
+        if view is None:
+            self._written[tensor._storage] = spec.id
+        else:
+            written = wrap(tensor._array[...], tensor._backend)  # a value apart, which its parent's change leaves alone
+            self._bind(written, spec)
+            with unrecorded():
+                self._write(view.parent, self.spec_of(put_back(view.op, view.parent, written, view.options)))
+        self._bind(tensor, spec, view)
+
     def op(self, op: Any, args: tuple[Any, ...], proceed: Callable[[], tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
         if isinstance(op, Mutation):
-            with switched(grad_enabled=False, levels=()):
+            with unrecorded():
                 op.definition(*args)
             return ()
         if (fused := isinstance(op, Fused)) and state.levels:
             return proceed()  # forward mode goes through its definition, whose ops are recorded instead
         fields = [self.spec_of(arg) if is_tensor(arg) else _plain(arg) for arg in args]
-        plan, _, _, tracked = op.prepare(args)
+        call, _, _, tracked = op.prepare(args)
         # History is attached afterwards where making it here would refer to values that are not in the graph:
         # those inside a definition, or a result that tangents read before it has been recorded.
         with switched(observer=None, levels=(), grad_enabled=state.grad_enabled and not fused):
             outputs = proceed()
-            if fused:
-                outputs = tuple(wrap(array_of(each), each._backend) for each in outputs)
         if op is TRANSFER:
             self._bind(outputs[0], fields[0])
         else:
             self.ops.append(record := self._record(op, fields, outputs))
+            first, *extras = (_with(spec, TensorStatus.ReadOnly) for spec in record.outputs)
+            if isinstance(op, ViewOp):
+                self._bind(outputs[0], first, _View(alias(args[0]), op, args[1:]))
+            elif outputs[0]._storage.writes and not fused:
+                self._write(outputs[0], first)
+            else:
+                for output, spec in zip(outputs, (first, *extras), strict=True):
+                    self._bind(output, spec)
         if fused or state.levels:
-            outputs = op.finish(plan, args, outputs, tracked and plan.differentiable and state.grad_enabled)
+            outputs = op.finish(call, args, outputs, tracked and call.differentiable and state.grad_enabled)
         if op in CONV_OPS and outputs[0]._node is not None:
             self._origins[outputs[0]._node] = record
         return outputs
 
     def _record(self, op: Op, fields: list[Any], outputs: Sequence[Tensor]) -> Record:
         varying = any(isinstance(each, TensorSpec) and each.id in self._varying for each in fields)
-        specs = [_with(self._bind(each, varying=varying), TensorStatus.NotInit) for each in outputs]
+        specs = [_with(self._new_spec(each, varying), TensorStatus.NotInit) for each in outputs]
 
         def unread(field: str, shape: Shape) -> TensorSpec:
             spec = getattr(self._differentiated, field, None)
@@ -107,7 +168,8 @@ class Tracer(Observer):
             self._differentiated = outer
 
     def read(self, tensor: Tensor) -> None:
-        if (spec := self._known(tensor)) is not None and spec.id in self._varying:
+        is_traced = self._known(tensor) or tensor._storage in self._written
+        if is_traced and (spec := self.spec_of(tensor)).id in self._varying:
             raise RuntimeError(
                 f"a tensor of shape {spec.shape} was read while tracing, by item(), numpy(), an `if`, a boolean mask "
                 "or the like. Its values depend on the inputs, so the graph would be right only for this example"
@@ -118,8 +180,8 @@ class Tracer(Observer):
         leaves = [each.detach().requires_grad_(backward and each.is_floating_point()) for each in examples]
         with switched(grad_enabled=True, levels=()):
             copies = [each.clone() for each in leaves]  # distinct from one another, and free to be written to
-        inputs = tuple(self._bind(each, varying=True) for each in copies)
-        with switched(observer=self, grad_enabled=backward, levels=()):
+        inputs = tuple(self._bind(each, self._new_spec(each, varying=True)) for each in copies)
+        with observing(self), switched(grad_enabled=backward, levels=()):
             results = leaves_of(fn(*copies))
             if not results or not all(map(is_tensor, results)):
                 raise TypeError(

@@ -16,6 +16,7 @@ from microdl._kernels.axis_maps import Adaptive, AxisMap, Interpolation, Padding
 MAX_DEPTH = 8  # of the lists and objects in one record
 MAX_TABLE = 2**24  # entries for one axis of a pooling or resampling, which is expanded just to check a shape
 
+FORMER: dict[str, Callable[[dict[str, Any]], tuple[str, dict[str, Any]]]] = {}  # a record's present name and fields
 _BUILDERS: dict[str, Callable[[], Any]] = {}
 
 
@@ -81,6 +82,8 @@ def decode(data: Any, depth: int = 0) -> Any:
         return math.nan if fields["value"] == "nan" else float(fields["value"])
     if name == "dtype" and fields.get("value") in DTYPES:
         return DTYPES[fields["value"]]
+    if name in FORMER:
+        name, fields = FORMER[name](fields)
     if (kind := class_named(name)) is None:
         raise ValueError(f"unknown type {reprlib.repr(fields.get('value', name))}")
     if fields.keys() != set(expected := [field.name for field in dataclasses.fields(kind)]):

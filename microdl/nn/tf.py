@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from microdl._engine import is_tensor
+from microdl._engine import is_tensor, relaid
 from microdl._errors import ShapeError
 from microdl._kernels.geometry import ConvGeometry
 from microdl._ops.conv import conv, conv_input_grad, conv_weight_grad, same_padding
@@ -86,7 +86,7 @@ class _Call:
         return tensor.movedim(-1, 1) if self.channels_last else tensor
 
     def from_images(self, images: Tensor) -> Tensor:
-        return images.movedim(1, -1) if self.channels_last else images
+        return relaid(images.movedim(1, -1) if self.channels_last else images)
 
     def weight(self, filter: Tensor) -> Tensor:
         if not is_tensor(filter) or filter.ndim == 1:
@@ -95,7 +95,7 @@ class _Call:
         return filter.movedim((-1, -2), (0, 1))
 
     def from_weight(self, weight: Tensor) -> Tensor:
-        return weight.movedim((0, 1), (-1, -2)).reshape(self.filter_shape)
+        return relaid(weight.movedim((0, 1), (-1, -2)).reshape(self.filter_shape))
 
 
 def _family(name: str, rank: int, default_format: str) -> tuple[Callable[..., Tensor], ...]:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from microdl._engine import Node, is_tensor, state, switched
-from microdl._engine.graph import OpNode
 from microdl._ops.random import get_rng_state, set_rng_state
 from microdl._tensor import Tensor
 from microdl._tree import leaves_of
@@ -34,32 +33,26 @@ def checkpoint(
     if not state.grad_enabled or state.levels or (state.observer is not None and state.observer.plain):
         return call()
     inputs = [each for each in leaves_of((args, kwargs)) if is_tensor(each)]
-    for each in inputs:
-        each._refresh()  # or the first call alone would record that
-    versions = [each._memory.version for each in inputs]
+    versions = [each._version for each in inputs]
     output, nodes = _recorded(call)
-    plans, emptied = [_outline(node) for node in nodes], list(map(weakref.ref, nodes))
+    outlines, emptied = [node.outline() for node in nodes], [weakref.ref(node.saved) for node in nodes]
 
     def refill() -> None:
-        if versions != [each._memory.version for each in inputs]:
+        if versions != [each._version for each in inputs]:
             raise RuntimeError("an argument of checkpoint has been modified by an inplace operation; clone() it first")
         twins = _repeated(call, random_state)
-        if [_outline(twin) for twin in twins] != plans:
+        if [twin.outline() for twin in twins] != outlines:
             raise RuntimeError("checkpoint's function ran different ops in backward than it did in the forward pass")
         for reference, twin in zip(emptied, twins, strict=True):
-            if (node := reference()) is not None:
-                node.refill_from(twin)
+            if (saved := reference()) is not None and saved.refill is not None:
+                saved.take_from(twin.saved)
 
     for node in nodes:
-        node.values, node.refill = None, refill
+        node.saved.drop(refill)
     return output
 
 
-def _outline(node: OpNode) -> tuple[Any, ...]:
-    return node.plan.op, node.plan.specs, node.sources
-
-
-def _recorded(call: Callable[[], Any]) -> tuple[Any, list[OpNode]]:
+def _recorded(call: Callable[[], Any]) -> tuple[Any, list[Node]]:
     """The call's result, and the nodes on the way to it that the call made and that save something, in order."""
     start, found = Node([]).order, {}
     output = call()
@@ -67,11 +60,11 @@ def _recorded(call: Callable[[], Any]) -> tuple[Any, list[OpNode]]:
     while waiting:
         if isinstance(node := waiting.pop(), Node) and node.order > start and node.order not in found:
             found[node.order] = node
-            waiting += node.edges
-    return output, [node for _, node in sorted(found.items()) if isinstance(node, OpNode) and node.guards]
+            waiting += [step for step, _ in node.edges]
+    return output, [node for _, node in sorted(found.items()) if node.saved.stamps]
 
 
-def _repeated(call: Callable[[], Any], random_state: Tensor | None) -> list[OpNode]:
+def _repeated(call: Callable[[], Any], random_state: Tensor | None) -> list[Node]:
     present = get_rng_state()
     set_rng_state(present if random_state is None else random_state)
     try:

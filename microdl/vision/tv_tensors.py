@@ -6,6 +6,7 @@ import numpy as np
 
 from microdl._errors import ShapeError
 from microdl._ops.creation import as_tensor
+from microdl._ops.publishing import no_override
 from microdl._tensor import Tensor
 from microdl.vision._pixels import planes_of
 
@@ -25,6 +26,7 @@ class TVTensor(Tensor):
     Transforms, `clone`, `detach` and `to` keep the class. Any other operation gives a plain tensor.
     """
 
+    __torch_function__ = staticmethod(no_override)
     _least_axes = 0
     _white: float | None = None  # the brightest value, where the element type does not tell it
 

@@ -152,7 +152,7 @@ def test_graph_is_freed_without_the_cycle_collector():
     gc.disable()
     try:
         outputs = Polar.apply(leaf(2), leaf(2))
-        probes = [weakref.ref(outputs[0]._array), weakref.ref(outputs[0].grad_fn.edges[0])]
+        probes = [weakref.ref(outputs[0]._array), weakref.ref(outputs[0].grad_fn)]
         del outputs
         assert [probe() for probe in probes] == [None, None]
     finally:

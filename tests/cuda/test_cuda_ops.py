@@ -94,7 +94,7 @@ def test_cuda_activations_stay_channels_last(device):
         lambda x: F.pad(x, (1, 1)),
         lambda x: F.max_pool2d(x, 2),
     ):
-        assert function(x).is_contiguous(memory_format=microdl.channels_last)
+        assert function(x).movedim(1, -1)._array.flags.c_contiguous
         assert_close(values(function(x)), values(function(x.cpu())), 1e-6)
 
 

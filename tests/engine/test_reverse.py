@@ -159,10 +159,10 @@ def test_grad_mode_nests_decorates_and_stays_in_its_thread():
         assert seen == [True] and not (x * 2).requires_grad
 
 
-def test_plans_are_bounded():
+def test_remembered_calls_are_bounded():
     for length in range(2000):
         microdl.zeros(length).neg()
-    assert len(microdl.neg._plans) <= 512
+    assert len(OPS["neg"]._calls) <= 512
 
 
 def test_tape_lists_each_step_once_before_its_inputs():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import microdl
+from microdl._engine import relaid
 
 VIEWS = [
     lambda x, r: x.view(-1),
@@ -39,7 +40,7 @@ WRITES = [
 
 def hidden(x):
     """Channels-last in memory, as a convolution leaves it."""
-    return x.clone(memory_format=microdl.channels_last)
+    return relaid(x.clone(memory_format=microdl.channels_last))
 
 
 def run_program(fw, start, steps):
@@ -74,7 +75,7 @@ def test_random_programs_agree_with_pytorch(start):
     assert compared > 100
 
 
-def test_a_view_that_had_to_copy_still_shares_writes():
+def test_a_view_that_settles_the_memory_shares_writes():
     image = hidden(microdl.zeros(1, 2, 2, 2))
     flat = image.view(1, -1)
     flat[0, 5] = 1
@@ -134,7 +135,7 @@ def view_made_without_grad():
         (lambda w: w.add_(1), "leaf Variable"),
         (lambda w: w[0].add_(1), "leaf Variable"),
         (lambda w: microdl.zeros(1).expand(2).add_(1), "elements repeat"),
-        (lambda w: microdl.from_numpy(np.broadcast_to(0.0, 2)).add_(1), "read-only"),
+        (lambda w: microdl.from_numpy(np.frombuffer(bytes(8))).add_(1), "read-only"),
         (lambda w: microdl.zeros(1).add_(w), r"shape \(2,\).*into \(1,\)"),
         (lambda w: microdl.arange(2).div_(2), "float32.*int64"),
         (lambda w: view_made_without_grad().add_(w), "under no_grad"),
@@ -217,3 +218,14 @@ def test_a_residual_may_be_added_in_place_around_a_linear_layer_over_channels():
     y += microdl.nn.functional.linear(y.permute(0, 2, 3, 1), weight).permute(0, 3, 1, 2)
     y.sum().backward()
     assert (x.grad == 3).all() and (weight.grad == 18).all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int16", "int64"])
+def test_a_column_is_written_at_any_distance_between_its_elements(dtype):
+    for width in range(1, 18):
+        array = np.arange(40 * width).astype(dtype).reshape(40, width)
+        x = microdl.tensor(array)
+        x[:, 0].neg_().add_(1).abs_().square_().clamp_(max=99)
+        array[:, 0] = np.minimum((1 - array[:, 0]) ** 2, 99)
+        assert x.tolist() == array.tolist()
+        assert microdl.isfinite(x[:, 0], out=microdl.zeros(40, 3, dtype=microdl.bool)[:, 1]).all()

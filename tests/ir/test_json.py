@@ -33,6 +33,19 @@ def test_version_1_still_runs(text):
     assert [each.flatten().tolist() for each in results] == [[4.5, 2.5], [4, -2], [0, -1, 0, 1], [2]]
 
 
+def test_version_1_with_views_that_copied_is_migrated():
+    """It is `conv1d(x, ones).contiguous().transpose(1, 2).view(-1)`, which no longer runs eagerly."""
+    text = Path(__file__).with_name("version1_pack.json").read_text()
+    assert '"Pack"' in text and ir.Graph.from_json(text).run(md.tensor([[[1.0, 2.0]]])).tolist() == [1, 1, 2, 2]
+
+
+def test_version_2_still_runs():
+    """It is `x * x.detach()`."""
+    x = md.tensor([2.0, 3.0], requires_grad=True)
+    result = ir.Graph.from_json(Path(__file__).with_name("version2.json").read_text()).run(x)
+    assert result.tolist() == [4, 9] and md.autograd.grad(result.sum(), x)[0].tolist() == [2, 3]
+
+
 @pytest.mark.parametrize("dtype", [md.float16, md.bfloat16, md.int64, md.bool])
 def test_any_dtype_and_any_float_survives_as_strict_json(dtype):
     constant = md.arange(6).view(2, 3).t().to(dtype)
@@ -49,7 +62,7 @@ BAD = {
     "nested too deeply": "[" * 200_000,
     r"ops\[1\]: values are nested more than 8": edited(["ops", 1, "input"], json.loads("[" * 50 + "]" * 50)),
     "not a graph": "[1]",
-    "version 2.*newer microdl": edited(["version"], 2),
+    "version 3.*newer microdl": edited(["version"], 3),
     'list under "ops"': edited(["ops"], None),
     "unknown type 'os.system'": edited(["ops", 0, "type"], "os.system"),
     "Relu needs the fields": edited(["ops", 1, "extra"], 1),

@@ -3,6 +3,7 @@ import dataclasses
 import itertools
 import json
 import pickle
+import re
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import microdl as md
 from microdl import ir
 from microdl.ir import ConvOptions, ConvTransposeOptions, TensorSpec, TensorStatus
+from microdl.ir._values import FORMER
 
 X, WEIGHT, GRAD = TensorSpec(0, (2, 4, 5, 6)), TensorSpec(1, [4, 3, 3, 2]), TensorSpec(2, (2, 6, 10, 8))
 OPTIONS = ConvTransposeOptions(stride=[2, 1], padding=[1, 0], output_padding=[1, 0], dilation=[1, 2], groups=2)
@@ -61,9 +63,13 @@ def test_bad_records_are_refused(make, message):
         make()
 
 
-def test_recorded_names_and_fields_never_change():
-    """Stored graphs depend on these. A new op adds a line, unless its record is just a public elementwise signature."""
+def test_every_record_that_a_graph_may_hold_can_still_be_read():
+    """A new op adds a line to records.txt, and no line is ever removed: `FORMER` must migrate it."""
     recorded = set(Path(__file__).with_name("records.txt").read_text().splitlines())
-    records = {(kind := getattr(ir, name)).__doc__: kind._op for name in set(dir(ir)) - set(ir.__all__)}
-    assert recorded - records.keys() == set()
-    assert [line for line, op in records.items() if line not in recorded and not (op.elementwise and op.__doc__)] == []
+    present = {getattr(ir, name).__doc__ for name in set(dir(ir)) - set(ir.__all__)}
+    assert present - recorded == set()
+    for line in recorded - present:
+        name, *fields = re.findall(r"\w+", line)
+        assert not name.startswith("Conv")
+        name, migrated = FORMER[name](dict.fromkeys(fields))
+        assert migrated.keys() == {field.name for field in dataclasses.fields(getattr(ir, name))}

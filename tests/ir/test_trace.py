@@ -141,3 +141,22 @@ def test_a_users_op_runs_but_is_not_stored():
     assert graph.run(-md.ones(1)).item() == -2
     with pytest.raises(TypeError, match="Relu is not built into microdl"):
         graph.to_json()
+
+
+def straight_through(x):
+    y = x * x.detach()
+    y.data.clamp_(-0.5, 0.5)
+    y.diagonal().mul_(2)
+    return y
+
+
+def test_a_graph_keeps_detach_and_writes_that_backward_does_not_see():
+    graph, x = stored(ir.trace(straight_through, randn(3, 3))), randn(3, 3)
+    assert_same(with_gradients(graph.run, [x], []), with_gradients(straight_through, [x], []))
+
+
+def test_a_write_through_a_view_that_was_made_beforehand_is_refused():
+    whole = md.zeros(4)
+    part = whole[:2]
+    with pytest.raises(RuntimeError, match="take the view inside the traced function"):
+        ir.trace(lambda x: part.add_(x).sum() + whole, md.ones(2))

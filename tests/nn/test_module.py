@@ -8,7 +8,7 @@ import pytest
 
 import microdl
 from microdl import nn
-from microdl._engine import Observer, switched
+from microdl._engine import Observer, observing
 from microdl._errors import ShapeError
 
 
@@ -119,7 +119,7 @@ def test_the_observer_sees_each_call():
             return output
 
     seen = []
-    with switched(observer=Watcher()):
+    with observing(Watcher()):
         nn.Sequential(nn.Linear(2, 3))(microdl.ones(2))
     assert seen == [(nn.Linear, (2,), (3,)), (nn.Sequential, (2,), (3,))]
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import microdl as md
-from microdl._engine import Observer, switched
+from microdl._engine import Observer, observing
 from microdl.autograd import gradcheck
 from microdl.nn import tf
 
@@ -165,7 +165,7 @@ def test_channels_last_images_are_not_copied():
             seen[op.name] = args[0].data_ptr()
             return proceed()
 
-    with switched(observer=Spy()):
+    with observing(Spy()):
         y = tf.conv2d(x, md.randn(3, 3, 3, 4))
     assert seen["conv"] == x.data_ptr() and seen["permute"] == y.data_ptr() and y.numpy().flags.c_contiguous
 

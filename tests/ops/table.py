@@ -5,8 +5,10 @@ import scipy.linalg
 import scipy.special as special
 
 from microdl._kernels.geometry import ConvGeometry
+from microdl._ops.copying import overwrite_unseen
 from tests.kernels import conv_oracle
 from tests.ops.case import Case, Uniform, function, functional, positive, unit
+from tests.ops.formula_table import FORMULA_CASES
 from tests.ops.layer_table import LAYERS
 
 X, ROW, COLUMN = (2, 3, 4), (4,), (3, 1)  # ROW and COLUMN broadcast against X and each other
@@ -261,4 +263,24 @@ CONVOLUTIONS = [
     convolution("conv_transpose3d", (2, 2, 2, 3, 2), (2, 3, 2, 2, 2), stride=2),
 ]
 
-CASES = [*ELEMENTWISE, *ACTIVATIONS, *SHAPES, *INDEXING, *REDUCTIONS, *MATRICES, *CONVOLUTIONS, *LAYERS]
+
+def written_through_views(x, w):
+    y = x * 1 if isinstance(x, np.ndarray) else x.clone()
+    earlier = y[1:]
+    y[:, ::2] *= w
+    return earlier * y[0]
+
+
+def windows_of(x):
+    return np.lib.stride_tricks.sliding_window_view(x.ravel()[1:], 3)[:8:2]
+
+
+VIEWS = [
+    Case("as_strided", lambda fw, x: x.contiguous().as_strided((4, 3), (2, 1), 1), windows_of, (3, 4)),
+    Case("writes to views", lambda fw, *xs: written_through_views(*xs), written_through_views, (3, 4), (2,)),
+    Case("detach", lambda fw, x: overwrite_unseen(x, x.detach()), lambda x: x, (2, 3), in_pytorch=False),
+    Case("elu_", lambda fw, x: fw.nn.functional.elu_(x * 1, 2), lambda x: np.where(x > 0, x, 2 * np.expm1(x)), (3, 4)),
+]
+
+CASES = [*ELEMENTWISE, *ACTIVATIONS, *SHAPES, *INDEXING, *REDUCTIONS, *MATRICES, *CONVOLUTIONS, *LAYERS, *VIEWS]
+CASES += FORMULA_CASES

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import microdl
-from microdl._engine import OPS, Observer, forward, switched
+from microdl._engine import OPS, Observer, forward, observing
 from microdl._engine.reverse import gradients
 from tests.ops.table import CASES
 
@@ -83,7 +83,7 @@ def test_every_op_has_a_row():
             return proceed()
 
     reached = set()
-    with switched(observer=Census()):
+    with observing(Census()):
         for case in CASES:
             for dtype in (np.float32, np.float64):
                 vjp(case, tensors_of(case.arrays(), "cpu", dtype))
@@ -104,7 +104,7 @@ def test_value(case, device):
             for tensor, array in zip(inputs, arrays, strict=True):
                 np.testing.assert_array_equal(values(tensor), array.astype(tensor.dtype.numpy))
                 shared = tensor._backend.xp.may_share_memory(result._array, tensor._array)
-                assert not shared or result._memory is tensor._memory
+                assert not shared or result._storage is tensor._storage
 
 
 @differentiable_case
@@ -168,6 +168,34 @@ def test_second_order(case, device):
         total = slope(*inputs)
         pairs = zip(pull_back(total, microdl.ones_like(total), inputs), directions, strict=True)
         assert_close(sum((values(g) * dx).sum() for g, dx in pairs if dx is not None), expected, tolerance)
+
+
+def orders_of_axes(rank):
+    """Outermost first: as given, channels last, the last two swapped, the first two swapped, and reversed."""
+    axes = list(range(rank))
+    return [axes, [*axes[:1], *axes[2:], *axes[1:2]], axes[:-2] + axes[:-3:-1], axes[1::-1] + axes[2:], axes[::-1]]
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.in_pytorch is case.call], ids=lambda case: case.name)
+def test_strides_and_sharing_are_pytorchs(case):
+    torch = pytest.importorskip("torch")
+
+    def outcome(fw, order):
+        inputs = []
+        for array in case.arrays():
+            axes = orders_of_axes(array.ndim)[order]
+            array = (array.astype("float32") if is_float(array) else array).transpose(axes).copy()
+            inputs.append(fw.from_numpy(array).permute(np.argsort(axes).tolist()))
+        try:
+            result = case.call(fw, *inputs)
+        except RuntimeError as error:
+            assert "view size is not compatible" in str(error)
+            return "refused"
+        steps = [step for size, step in zip(result.shape, result.stride(), strict=True) if size > 1]
+        shared = [result.untyped_storage().data_ptr() == each.untyped_storage().data_ptr() for each in inputs]
+        return steps, shared, any(shared) and result.storage_offset()
+
+    assert [outcome(microdl, order) for order in range(5)] == [outcome(torch, order) for order in range(5)]
 
 
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom")

@@ -7,6 +7,7 @@ from microdl._ops.activation import (
 )  # fmt: skip
 from microdl._ops.matmul import linear
 from microdl._ops.norm import batch_norm, group_norm, instance_norm, layer_norm
+from microdl._ops.publishing import published as _published
 from microdl._ops.resample import interpolate
 from microdl._ops.transcendental import sigmoid, tanh
 from microdl.nn.functional._activation import (
@@ -55,3 +56,4 @@ __all__ = [
     "triplet_margin_loss", "unfold", "upsample", "upsample_bilinear", "upsample_nearest",
 ]  # fmt: skip
 explain_missing_names(__name__)
+globals().update(_published(globals(), __name__))

@@ -7,20 +7,22 @@ import warnings
 from collections.abc import Callable
 
 from microdl import _dtype
+from microdl._engine import relaid, widened, writes
 from microdl._errors import DTypeError, ShapeError
 from microdl._ops import softmax as _softmax
 from microdl._ops.activation import elu, hardtanh, leaky_relu, relu, softplus
 from microdl._ops.compare import where
+from microdl._ops.conventions import in_place
+from microdl._ops.copying import laid_like
 from microdl._ops.sampling import rand_like
 from microdl._tensor import Tensor
 from microdl.nn.functional._dropout import dropout
-from microdl.nn.functional._variants import in_place
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805  # Klambauer et al., 2017
 
 
 def _apply(formula: Callable[[Tensor], Tensor], input: Tensor, inplace: bool) -> Tensor:
-    return input.copy_(formula(input.clone())) if inplace else formula(input)
+    return writes.write_result("an activation", input, formula, (input,), {}) if inplace else formula(input)
 
 
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
@@ -62,12 +64,12 @@ def rrelu(
     """`leaky_relu` with slopes drawn from [lower, upper) in training, and their mean otherwise."""
     if not training:
         return leaky_relu(input, (lower + upper) / 2, inplace)
-    return _apply(lambda x: where(x > 0, x, x * (lower + (upper - lower) * rand_like(x))), input, inplace)
+    return _apply(lambda x: relaid(where(x > 0, x, x * (lower + (upper - lower) * rand_like(x)))), input, inplace)
 
 
 def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
     """input where it is above `threshold`, and `value` elsewhere."""
-    return _apply(lambda x: x.masked_fill(x <= threshold, value), input, inplace)
+    return _apply(lambda x: where(x <= threshold, x.new_full((), value), x), input, inplace)
 
 
 def glu(input: Tensor, dim: int = -1) -> Tensor:
@@ -90,7 +92,7 @@ def tanhshrink(input: Tensor) -> Tensor:
 
 def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
     """input, with 0 where its magnitude is at most `lambd`."""
-    return input.masked_fill(input.abs() <= lambd, 0)
+    return where(input.abs() <= lambd, 0, input)
 
 
 def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
@@ -103,7 +105,7 @@ def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
 def _softmax_dim(name: str, input: Tensor, dim: int | None, stacklevel: int) -> int:
     if dim is None:
         dim = 0 if input.ndim in (0, 1, 3) else 1
-        warnings.warn(f"{name} with no dim is deprecated; pass dim={dim}", stacklevel=stacklevel)
+        warnings.warn(f"{name} with no dim is deprecated; pass dim={dim}", stacklevel=stacklevel + 1)
     return dim
 
 
@@ -124,6 +126,7 @@ def log_softmax(
     return _softmax.log_softmax(input, _softmax_dim("log_softmax", input, dim, _stacklevel), dtype=dtype)
 
 
+@widened  # 16-bit scores would overflow
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -140,17 +143,19 @@ def scaled_dot_product_attention(
     """
     if attn_mask is not None and attn_mask.dtype is not _dtype.bool and not attn_mask.is_floating_point():
         raise DTypeError(f"scaled_dot_product_attention needs a bool or floating-point mask, got {attn_mask.dtype}")
-    if query.dtype in _dtype.HALF_TYPES:  # whose scores would overflow
-        wide = query.float(), key.float(), value.float()
-        return scaled_dot_product_attention(*wide, attn_mask, dropout_p, is_causal, scale=scale).to(query.dtype)
     scores = query @ key.mT * (query.size(-1) ** -0.5 if scale is None else scale)
     if is_causal:
         scores = where(scores.new_ones(scores.shape[-2:], dtype=_dtype.bool).tril(), scores, -math.inf)
     if attn_mask is None:
-        return dropout(scores.softmax(-1), dropout_p) @ value
-    scores = where(attn_mask, scores, -math.inf) if attn_mask.dtype is _dtype.bool else scores + attn_mask
-    blind = (scores == -math.inf).all(-1, True)
-    return dropout(scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0), dropout_p) @ value
+        shares = scores.softmax(-1)
+    else:
+        scores = where(attn_mask, scores, -math.inf) if attn_mask.dtype is _dtype.bool else scores + attn_mask
+        blind = (scores == -math.inf).all(-1, True)
+        shares = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+    result = dropout(shares, dropout_p) @ value
+    # Programs count on this to `view` the heads back together.
+    follows_query = query.ndim == 4 and result.shape == query.shape and query.stride(-1) == 1 and not dropout_p
+    return laid_like(result, query) if follows_query else result
 
 
 relu_, leaky_relu_, rrelu_ = in_place(relu), in_place(leaky_relu), in_place(rrelu)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from microdl._engine import widened
 from microdl._ops.arithmetic import div
 from microdl._size import Dims, broadcast
 from microdl._tensor import Tensor
@@ -12,12 +13,14 @@ def normalize(input: Tensor, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12, 
     return div(input, input.norm(p, dim, keepdim=True).clamp_min(eps), out=out)
 
 
+@widened
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     """The cosine of the angle between vectors along `dim`."""
     shape = broadcast("cosine_similarity", x1.shape, x2.shape)
     return (normalize(x1.expand(shape), 2, dim, eps) * normalize(x2.expand(shape), 2, dim, eps)).sum(dim)
 
 
+@widened
 def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
     """The p-norm of x1 - x2 + eps along the last axis."""
     return (x1 - x2 + eps).norm(p, -1, keepdim=keepdim)

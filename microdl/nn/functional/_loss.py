@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
+from typing import ParamSpec
 
-from microdl._engine import is_tensor
+from microdl._engine import is_tensor, widened
 from microdl._errors import ShapeError
 from microdl._ops.activation import hardtanh, logsigmoid, relu
 from microdl._ops.compare import where
@@ -14,6 +16,13 @@ from microdl._size import broadcast
 from microdl._tensor import Tensor
 from microdl.nn.functional._distance import cosine_similarity, pairwise_distance
 from microdl.nn.functional._listening import LossCall, announce
+
+Parameters = ParamSpec("Parameters")
+
+
+def rounded_once(loss: Callable[Parameters, Tensor]) -> Callable[Parameters, Tensor]:
+    """Compute a loss of 16-bit floats in float32, as its terms and their sum could each overflow or vanish."""
+    return widened(loss, deciding=2)
 
 
 def reduction_of(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
@@ -49,7 +58,7 @@ def _check_pair(name: str, input: Tensor, target: Tensor, may_broadcast: bool = 
         if not may_broadcast:
             raise ShapeError(message)
         broadcast(name, tuple(input.shape), tuple(target.shape))
-        warnings.warn(f"{message}. They are broadcast together, which is probably not what you want", stacklevel=4)
+        warnings.warn(f"{message}. They are broadcast together, which is probably not what you want", stacklevel=6)
 
 
 def _error(name: str, input: Tensor, target: Tensor) -> Tensor:
@@ -60,6 +69,7 @@ def _error(name: str, input: Tensor, target: Tensor) -> Tensor:
 # Regression
 
 
+@rounded_once
 def mse_loss(
     input: Tensor,
     target: Tensor,
@@ -73,6 +83,7 @@ def mse_loss(
     return _reduce(losses, reduction_of(size_average, reduce, reduction), weight, weighted_mean=True)
 
 
+@rounded_once
 def l1_loss(
     input: Tensor,
     target: Tensor,
@@ -92,6 +103,7 @@ def _huber(error: Tensor, delta: float) -> Tensor:
     return slope * (error - 0.5 * slope)
 
 
+@rounded_once
 def huber_loss(
     input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0, weight: Tensor | None = None
 ) -> Tensor:
@@ -101,6 +113,7 @@ def huber_loss(
     return _reduce(_huber(_error("huber_loss", input, target), delta), reduction, weight)
 
 
+@rounded_once
 def smooth_l1_loss(
     input: Tensor,
     target: Tensor,
@@ -119,6 +132,7 @@ def smooth_l1_loss(
 # Classification
 
 
+@rounded_once
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -151,6 +165,7 @@ def cross_entropy(
     return _reduce(-(log_softmax(input, axis) * target).sum(axis), reduction)
 
 
+@rounded_once
 def nll_loss(
     input: Tensor,
     target: Tensor,
@@ -166,6 +181,7 @@ def nll_loss(
     return class_nll(input, target, weight, ignore_index, reduction)
 
 
+@rounded_once
 def binary_cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -180,6 +196,7 @@ def binary_cross_entropy(
     return _reduce(binary_entropy(input, target), reduction_of(size_average, reduce, reduction), weight)
 
 
+@rounded_once
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
@@ -198,6 +215,7 @@ def binary_cross_entropy_with_logits(
     return _reduce((1 - target) * input - logs, reduction_of(size_average, reduce, reduction), weight)
 
 
+@rounded_once
 def kl_div(
     input: Tensor,
     target: Tensor,
@@ -214,6 +232,7 @@ def kl_div(
     return _reduce(losses, reduction)
 
 
+@rounded_once
 def soft_margin_loss(
     input: Tensor, target: Tensor, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
 ) -> Tensor:
@@ -221,6 +240,7 @@ def soft_margin_loss(
     return _reduce(-logsigmoid(target * input), reduction_of(size_average, reduce, reduction))
 
 
+@rounded_once
 def multilabel_soft_margin_loss(
     input: Tensor,
     target: Tensor,
@@ -237,6 +257,7 @@ def multilabel_soft_margin_loss(
 # Similarity
 
 
+@rounded_once
 def margin_ranking_loss(
     input1: Tensor,
     input2: Tensor,
@@ -250,6 +271,7 @@ def margin_ranking_loss(
     return _reduce((margin - target * (input1 - input2)).clamp_min(0), reduction_of(size_average, reduce, reduction))
 
 
+@rounded_once
 def cosine_embedding_loss(
     input1: Tensor,
     input2: Tensor,
@@ -265,6 +287,7 @@ def cosine_embedding_loss(
     return _reduce(losses, reduction_of(size_average, reduce, reduction))
 
 
+@rounded_once
 def triplet_margin_loss(
     anchor: Tensor,
     positive: Tensor,

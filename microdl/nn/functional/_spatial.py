@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from microdl._engine import relaid, spec_of
+from microdl._engine.strides import same_format
 from microdl._errors import ShapeError
 from microdl._ops.creation import arange
 from microdl._ops.join import constant_pad
@@ -44,7 +46,7 @@ def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
         raise ShapeError(f"pixel_shuffle by r={r} needs an input (..., C * r * r, H, W), got {tuple(input.shape)}")
     *batch, channels, height, width = input.shape
     blocks = input.view(*batch, channels // (r * r), r, r, height, width)
-    return _packed(blocks.movedim((-4, -3), (-3, -1)), (*batch, channels // (r * r), height * r, width * r))
+    return _packed(input, blocks.movedim((-4, -3), (-3, -1)), (*batch, channels // (r * r), height * r, width * r))
 
 
 def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
@@ -54,18 +56,18 @@ def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
         raise ShapeError(f"pixel_unshuffle by r={r} needs an input (..., C, H * r, W * r), got {tuple(input.shape)}")
     *batch, channels, height, width = input.shape
     blocks = input.view(*batch, channels, height // r, r, width // r, r)
-    return _packed(blocks.movedim((-3, -1), (-4, -3)), (*batch, channels * r * r, height // r, width // r))
+    return _packed(input, blocks.movedim((-3, -1), (-4, -3)), (*batch, channels * r * r, height // r, width // r))
 
 
 def channel_shuffle(input: Tensor, groups: int) -> Tensor:
     """Interleave the channels of `groups` groups, in input (N, C, *space)."""
     if input.ndim < 3 or groups < 1 or input.shape[1] % groups:
         raise ShapeError(f"channel_shuffle needs (N, C, *space) with {groups} dividing C, got {tuple(input.shape)}")
-    return _packed(input.unflatten(1, (groups, input.shape[1] // groups)).transpose(1, 2), input.shape)
+    return _packed(input, input.unflatten(1, (groups, input.shape[1] // groups)).transpose(1, 2), input.shape)
 
 
-def _packed(blocks: Tensor, shape: Shape) -> Tensor:
-    return blocks._packed_copy().view(shape)  # always a copy, as in PyTorch
+def _packed(input: Tensor, blocks: Tensor, shape: Shape) -> Tensor:
+    return relaid(blocks._packed_copy().view(shape), same_format(tuple(shape), spec_of(input)))
 
 
 def _patches(like: Tensor, space: Shape, kernel_size: Ints, *options: Ints) -> tuple[Tensor, Shape, list[int]]:

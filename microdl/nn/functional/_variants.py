@@ -1,23 +1,17 @@
-"""Making the 1-D, 2-D and 3-D forms of a function, and its in-place form, from one definition."""
+"""Making the 1-D, 2-D and 3-D forms of a function from one definition."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 from microdl._engine import is_tensor
 from microdl._errors import ShapeError
+from microdl._ops.conventions import fixing
 from microdl._tensor import Tensor
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
-
-
-def _bound(name: str, doc: str | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    bound: Any = functools.partial(function, *args, **kwargs)
-    bound.__name__, bound.__qualname__, bound.__doc__ = name, name, doc
-    return bound
 
 
 def by_rank(name: str, function: Callable[Concatenate[int, Parameters], Result]) -> list[Callable[Parameters, Result]]:
@@ -26,12 +20,7 @@ def by_rank(name: str, function: Callable[Concatenate[int, Parameters], Result])
     The number also replaces each "`rank`" in the docstring.
     """
     doc = function.__doc__ or ""
-    return [_bound(f"{name}{rank}d", doc.replace("`rank`", str(rank)), function, rank) for rank in (1, 2, 3)]
-
-
-def in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """`function` with `inplace=True`."""
-    return _bound(f"{function.__name__}_", f"`{function.__name__}`, in place.", function, inplace=True)
+    return [fixing(function, rank, f"{name}{rank}d", doc.replace("`rank`", str(rank))) for rank in (1, 2, 3)]
 
 
 def check_rank(name: str, input: Tensor, *ranks: int) -> None:

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from microdl._dtype import HALF_TYPES
+from microdl._engine import relaid, widened
 from microdl._errors import DTypeError, ShapeError
 from microdl._ops.activation import hardtanh
 from microdl._ops.creation import arange, linspace, ones_like
@@ -48,6 +48,7 @@ def _taps(place: Tensor, size: int, mode: str, padding_mode: str, align_corners:
     return [((at + 1).long().clamp(0, size + 1), weight) for at, weight in taps]
 
 
+@widened  # 16 bits are too coarse to number the pixels
 def grid_sample(
     input: Tensor, grid: Tensor, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool | None = None
 ) -> Tensor:
@@ -69,8 +70,6 @@ def grid_sample(
     if not input.is_floating_point() or grid.dtype is not input.dtype:
         found = f"{input.dtype} and {grid.dtype}"
         raise DTypeError(f"grid_sample needs an input and a grid of one floating-point type, got {found}")
-    if input.dtype in HALF_TYPES:  # too coarse to number the pixels
-        return grid_sample(input.float(), grid.float(), mode, padding_mode, align_corners).to(input.dtype)
     axes = zip(reversed(grid.unbind(-1)), space, strict=True)
     taps = [_taps(place, size, mode, padding_mode, bool(align_corners)) for place, size in axes]
     pixels = constant_pad(input, (1, 1) * len(space)).movedim(1, -1)
@@ -79,4 +78,4 @@ def grid_sample(
     for corner in itertools.product(*taps):
         indices, weights = zip(*corner, strict=True)
         terms.append(pixels[samples, *indices] * math.prod(weights[1:], start=weights[0]).unsqueeze(-1))
-    return sum(terms[1:], terms[0]).movedim(-1, 1).clone()
+    return relaid(sum(terms[1:], terms[0]).movedim(-1, 1))

@@ -66,7 +66,7 @@ class BackwardWatch:
         given = output if isinstance(output, tuple) else (output,)
         results = list(_with_checkpoint(given, self._enter))
         for place, (original, copy) in enumerate(zip(given, results, strict=True)):
-            if copy is not original and not original.is_leaf and original._view is None:
+            if copy is not original and not original.is_leaf and original._base is None:
                 original._take_history(copy)  # a forward hook that kept it must see later in-place writes
                 results[place] = original
         return getattr(output, "_make", tuple)(results) if given is output else results[0]  # named tuples stay so

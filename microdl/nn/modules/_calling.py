@@ -101,7 +101,7 @@ def call_with_hooks(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any
     if watch is None:
         return output
     for original, copy in zip(given, args, strict=True):
-        if copy is not original and copy._memory.writes:  # an in-place layer meant to change the original
+        if copy is not original and copy._version:  # an in-place layer meant to change the original
             original.copy_(copy)
     return watch.outputs(output)
 

@@ -8,7 +8,7 @@ from typing import Any
 from microdl._device import DeviceLike
 from microdl._dtype import dtype as DType
 from microdl._errors import ShapeError
-from microdl._ops.conv import convolution, same_padding, transposed_convolution
+from microdl._ops.conv import same_padding
 from microdl._size import Ints, Shape, integers, per_axis
 from microdl._tensor import Tensor
 from microdl.nn import functional as F
@@ -87,7 +87,7 @@ class _Conv(_ConvNd):
         padding = self.padding
         if self.padding_mode != "zeros" and padding != "valid":
             input, padding = F.pad(input, self._margins(input), self.padding_mode), 0
-        return convolution(self._rank, input, weight, bias, self.stride, padding, self.dilation, self.groups)
+        return getattr(F, f"conv{self._rank}d")(input, weight, bias, self.stride, padding, self.dilation, self.groups)
 
     def _margins(self, input: Tensor) -> list[int]:
         """The padding as `F.pad` takes it."""
@@ -124,7 +124,7 @@ class _ConvTransposeNd(_ConvNd):
     def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
         extra = self.output_padding if output_size is None else self._padding_to_reach(input, output_size)
         options = self.stride, self.padding, extra, self.groups, self.dilation
-        return transposed_convolution(self._rank, input, self.weight, self.bias, *options)
+        return getattr(F, f"conv_transpose{self._rank}d")(input, self.weight, self.bias, *options)
 
     def _padding_to_reach(self, input: Tensor, output_size: Sequence[int]) -> Shape:
         name, rank = f"conv_transpose{self._rank}d", self._rank

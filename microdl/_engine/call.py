@@ -1,4 +1,4 @@
-"""What can be settled about an op's call from shapes and types alone. Each op caches its plans."""
+"""What can be settled about an op's call from shapes and types alone. Each op keeps its recent calls."""
 
 from __future__ import annotations
 
@@ -11,22 +11,14 @@ import numpy as np
 
 from microdl import _dtype
 from microdl._device import CPU, backend_of, device
-from microdl._engine.variable import is_tensor
+from microdl._engine.strides import unless_row_major
+from microdl._engine.variable import is_tensor, spec_of
 from microdl._errors import DTypeError
 from microdl._kernels.backend import META, Array, Backend, hollow
-from microdl._size import Shape
 
 if TYPE_CHECKING:
     from microdl._engine.op import Op
     from microdl._tensor import Tensor
-
-
-class Spec(NamedTuple):
-    """A tensor without its values."""
-
-    shape: Shape
-    dtype: _dtype.dtype
-    device: device
 
 
 class Rule(NamedTuple):
@@ -39,27 +31,30 @@ class Rule(NamedTuple):
         return self.function(gradient, **{name: values[place] for name, place in self.reads.items()})
 
 
-class Recipe(NamedTuple):
+class Keeping(NamedTuple):
     """What a graph node keeps, given which operands need a gradient."""
 
     sources: tuple[int, ...]  # the places of those operands
     kept: tuple[int, ...]  # the places of the tensors that their rules read
     dropped: tuple[int, ...]  # and of the other tensors
+    results: dict[int, int]  # for `Saved`
 
 
-class Plan:
-    """A checked call: its result's shape, type and device, and the kernels that will compute it."""
+class Call:
+    """A checked call: its result's shape, strides, type and device, and the kernels that will compute it."""
 
     def __init__(self, op: Op, args: tuple[Any, ...]) -> None:
         self.op, self.arity = op, len(args)
         self._title, *self._roles = op.titles(args)
-        self.specs = {
-            place: Spec(arg._array.shape, arg.dtype, arg.device) for place, arg in enumerate(args) if is_tensor(arg)
-        }
+        self.specs = {place: spec_of(arg) for place, arg in enumerate(args) if is_tensor(arg)}
         self.operands = tuple(place for place in self.specs if op.parameter_at(place) in op.rules)
         self.backend = _common_backend(self._title, args)
         shapes = (self.specs[place].shape if place in self.specs else arg for place, arg in enumerate(args))
         self.shape = op.shape_rule(*shapes) if op.shape_rule else None
+        self.strides = None
+        if op.strides_rule is not None and self.shape is not None:
+            described = (self.specs.get(place, arg) for place, arg in enumerate(args))
+            self.strides = unless_row_major(self.shape, op.strides_rule(self.shape, *described))
         self.operand_dtype = self._operand_dtype()
         # An option that is a dtype or a device names the result's.
         self.dtype = next((arg for arg in args if isinstance(arg, _dtype.dtype)), op.dtype or self.operand_dtype)
@@ -67,8 +62,9 @@ class Plan:
         self.differentiable = self.dtype.is_floating_point and any(op.rules.values())
         self.kernel = self.backend.kernels.get(op.name)
         self.backward_kernel = self.backend.kernels.get(f"{op.name}_backward")
-        self.gated_kernel: Any = self.backend.kernels.get(f"{op.name}_gated_backward")
-        self._recipes: dict[tuple[bool, ...], Recipe] = {}
+        is_half = self.operand_dtype in _dtype.HALF_TYPES and self.backend is not META
+        self.widens = is_half and op.computes and self.dtype is not _dtype.float32
+        self._keepings: dict[tuple[bool, ...], Keeping] = {}
 
     def _operand_dtype(self) -> _dtype.dtype:
         types = list(dict.fromkeys(self.specs[place].dtype for place in self.operands))
@@ -98,21 +94,16 @@ class Plan:
             if self.shape is None:
                 raise RuntimeError(f"{op.name} has no shape rule, so it cannot run on meta tensors")
             return hollow(self.shape, self.dtype.numpy) if out is None else out
-        result = NotImplemented
-        if self.operand_dtype in _dtype.HALF_TYPES and op.computes:
-            arrays = [each.astype("float32") if place in self.operands else each for place, each in enumerate(arrays)]
-            result, out = self.run_native(arrays, None), None
-        if result is NotImplemented:
-            if op.kernel is None:
-                raise DTypeError(f"{op.name} has no {self.backend.name} kernel for {self._describe_operands()}")
-            call = self.backend.elementwise if op.elementwise else operator.call
-            into = {"out": out} if out is not None and op.takes_out else {}
-            try:
-                result = call(op.kernel, xp, *arrays, **into)
-            except (TypeError, OverflowError) as error:  # NumPy's refusal of a type, or of a number beyond its range
-                if not op.elementwise:
-                    raise
-                raise DTypeError(f"{op.name} cannot take {self._describe_operands()}: {error}") from error
+        if op.kernel is None:
+            raise DTypeError(f"{op.name} has no {self.backend.name} kernel for {self._describe_operands()}")
+        run = self.backend.elementwise if op.elementwise else operator.call
+        into = {"out": out} if out is not None and op.takes_out else {}
+        try:
+            result = run(op.kernel, xp, *arrays, **into)
+        except (TypeError, OverflowError) as error:  # NumPy's refusal of a type, or of a number beyond its range
+            if not op.elementwise:
+                raise
+            raise DTypeError(f"{op.name} cannot take {self._describe_operands()}: {error}") from error
         return self.result_backend.xp.asarray(result, self.dtype.numpy)
 
     @functools.cached_property
@@ -126,20 +117,22 @@ class Plan:
         for place in self.operands:
             name = op.parameter_at(place)
             if function := op.rules[name]:
-                constants = {"source": self.specs[place], "position": place - op.parameters.index(name)}
+                position = place - op.parameters.index(name)
+                constants = {"source": self.specs[place], "specs": self.specs, "position": position}
                 bound = {read: constants[read] for read in op.reads[name] if read not in places}
                 reads = {read: places[read] for read in op.reads[name] if read in places}
                 rules[place] = Rule(functools.partial(function, **bound), reads)
         return rules
 
-    def recipe(self, needs: tuple[bool, ...]) -> Recipe:
+    def keeping(self, needs: tuple[bool, ...]) -> Keeping:
         """What to keep for backward, given for each operand whether it requires a gradient."""
-        if needs not in self._recipes:
+        if needs not in self._keepings:
             sources = [place for place, need in zip(self.operands, needs, strict=True) if need and place in self.rules]
             tensors = {*self.specs, *range(self.arity, self.arity + 1 + len(self.op.extras))}
             kept = tensors & self.op.saves(self, sources)
-            self._recipes[needs] = Recipe(tuple(sources), tuple(sorted(kept)), tuple(tensors - kept))
-        return self._recipes[needs]
+            results = {self.arity: 0} if self.arity in kept else {}
+            self._keepings[needs] = Keeping(tuple(sources), tuple(sorted(kept)), tuple(tensors - kept), results)
+        return self._keepings[needs]
 
 
 def _common_backend(name: str, args: tuple[Any, ...]) -> Backend:

@@ -1,0 +1,40 @@
+"""16-bit floats are only stored. They are widened to float32 to be computed with, and the result is rounded once."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from microdl._dtype import HALF_TYPES, float32, promote_types
+from microdl._engine.variable import is_tensor
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+
+def _is_half(value: Any) -> bool:
+    return is_tensor(value) and value._array.itemsize == 2 and value.dtype in HALF_TYPES
+
+
+def widen(value: Any) -> Any:
+    """A tensor of 16-bit floats as float32, and anything else as it is."""
+    return value.to(float32) if _is_half(value) else value
+
+
+def widened(formula: Callable[Parameters, Result], deciding: int = 1) -> Callable[Parameters, Result]:
+    """`formula`, computed in float32 if its first argument has 16-bit floats.
+
+    Its result, or the first of several, gets the common type of the first `deciding` arguments.
+    """
+
+    @functools.wraps(formula)
+    def compute(*args: Any, **kwargs: Any) -> Any:
+        if not _is_half(args[0] if args else next(iter(kwargs.values()), None)):
+            return formula(*args, **kwargs)
+        types = [each.dtype for each in (*args, *kwargs.values())[:deciding] if is_tensor(each)]
+        dtype = functools.reduce(promote_types, types)
+        outputs: Any = formula(*map(widen, args), **{name: widen(value) for name, value in kwargs.items()})
+        return (outputs[0].to(dtype), *outputs[1:]) if isinstance(outputs, tuple) else outputs.to(dtype)
+
+    return compute
