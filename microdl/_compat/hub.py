@@ -12,19 +12,19 @@ from tqdm import tqdm as tqdm
 
 from microdl._compat import files
 from microdl.utils._download import download
+from microdl.vision.models._weights import hub_folder
 
 HASH_REGEX = re.compile(r"-([a-f0-9]*)\.")  # as in resnet18-f37072fd.pth
 _chosen_dir: str | None = None
 
 
 def _get_torch_home() -> str:
-    cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return os.path.expanduser(os.environ.get("TORCH_HOME") or os.path.join(cache, "torch"))
+    return str(hub_folder().parent)
 
 
 def get_dir() -> str:
     """The folder for downloads: the one given to `set_dir`, or `hub` in $TORCH_HOME or ~/.cache/torch."""
-    return _chosen_dir or os.path.join(_get_torch_home(), "hub")
+    return _chosen_dir or str(hub_folder())
 
 
 def set_dir(d: str | os.PathLike[str]) -> None:

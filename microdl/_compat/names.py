@@ -4,13 +4,17 @@ For each module, a table leads from where names come from to the names. That is 
 under the same name or the one after a "=", or a maker of stand-ins.
 """
 
+import datetime
 import functools
 import importlib
+import operator
+import re
 from typing import Any
 
 from microdl._compat.stand_ins import (
     AbsentType,
     answers,
+    choices,
     constant,
     empty_block,
     no_effect,
@@ -27,7 +31,13 @@ _custom = unsupported("it cannot run C++ ops or register new ones; write a torch
 _lazy = unsupported("give the layer its input size; microdl.summary(model, input) shows every shape")
 _sharded = unsupported("its one way to train in parallel is DistributedDataParallel, under mpiexec")
 _profiler = unsupported("use microdl.profile")
+_modes = unsupported("its ops cannot be intercepted; use module hooks, microdl.profile or microdl.summary")
 _streams = unsupported("it queues all work on one stream")
+
+
+def _torch(path: str) -> Any:
+    return importlib.import_module("torch")
+
 
 # Where PyTorch keeps classes and functions that microdl keeps elsewhere. Programs import them, and pickles name them.
 HOMES = {
@@ -69,20 +79,25 @@ _ADDED: dict[str, dict[Any, str]] = {
         "_compat.files": "save load",
         "_compat.small": (
             "__version__=torch_version _assert _check get_default_device set_default_device set_default_tensor_type "
-            "scalar_tensor asarray frombuffer UntypedStorage"
+            "scalar_tensor asarray frombuffer UntypedStorage _sample_dirichlet"
         ),
+        "": "ger=outer spmm=mm swapdims=transpose relu_=Tensor.relu_ sigmoid_=Tensor.sigmoid_",
         "nn.functional": (
             "adaptive_avg_pool1d avg_pool1d celu conv_transpose1d conv_transpose2d conv_transpose3d max_pool1d "
             "max_pool2d max_pool3d pixel_shuffle pixel_unshuffle prelu selu"
         ),
         "_errors": "OutOfMemoryError",
+        _torch: "torch",
         _false: "is_autocast_enabled is_autocast_cpu_enabled are_deterministic_algorithms_enabled",
         answers("highest"): "get_float32_matmul_precision",
         AbsentType: "complex32 complex64 complex128 cfloat cdouble uint16 uint32 uint64 qint8 qint32 quint8",
         _complex: "complex polar view_as_complex view_as_real stft",
-        _graphs: "Graph Node Value ScriptModule ScriptFunction",
+        _graphs: "Graph Node Value PyTorchFileReader ScriptModule ScriptFunction SymInt",
     },
-    "torch.serialization": {"_compat.files": "save load add_safe_globals get_safe_globals safe_globals"},
+    "torch.serialization": {
+        "_compat.files": "save load add_safe_globals get_safe_globals safe_globals",
+        constant(2): "DEFAULT_PROTOCOL",
+    },
     "torch.hub": {
         "_compat.hub": (
             "HASH_REGEX _get_torch_home download_url_to_file get_dir load load_state_dict_from_url set_dir "
@@ -135,7 +150,10 @@ _ADDED: dict[str, dict[Any, str]] = {
     "torch.onnx": {no_effect: "register_custom_op_symbolic", _false: "is_in_onnx_export"},
     "torch.onnx.symbolic_helper": {registers: "parse_args"},
     "torch.onnx.symbolic_opset11": {},
-    "torch.nn.attention": {empty_block: "sdpa_kernel", "_compat.small": "SDPBackend"},
+    "torch.nn.attention": {
+        empty_block: "sdpa_kernel",
+        choices("MATH FLASH_ATTENTION EFFICIENT_ATTENTION CUDNN_ATTENTION"): "SDPBackend",
+    },
     "torch.backends.cuda": {
         empty_block: "sdp_kernel",
         no_effect: "enable_flash_sdp enable_math_sdp enable_mem_efficient_sdp",
@@ -145,8 +163,13 @@ _ADDED: dict[str, dict[Any, str]] = {
     "torch.backends.opt_einsum": {_false: "is_available", constant(False): "enabled"},
     "torch.amp": {passes_through: "custom_fwd custom_bwd"},
     "torch.cuda.amp": {passes_through: "custom_fwd custom_bwd"},
-    "torch.autograd.profiler": {empty_block: "record_function", _profiler: "profile emit_nvtx"},
-    "torch.profiler": {empty_block: "record_function", _profiler: "profile schedule"},
+    "torch.autograd.profiler": {empty_block: "record_function", _profiler: "profile emit_nvtx EventList"},
+    "torch.profiler": {
+        empty_block: "record_function",
+        _false: "kineto_available",
+        choices("CPU CUDA XPU"): "ProfilerActivity",
+        _profiler: "profile schedule ProfilerAction tensorboard_trace_handler",
+    },
     # C++ extensions. torchvision registers its own on import, and they raise when called.
     "torch.ops": {"_compat.extensions": "load_library torchvision image"},
     "torch.library": {
@@ -159,13 +182,18 @@ _ADDED: dict[str, dict[Any, str]] = {
     "torch._C": {
         "_compat.extensions": "DispatchKey DispatchKeySet",
         "_compat.small": "DisableTorchFunctionSubclass",
-        lambda path: importlib.import_module("torch"): "_VariableFunctionsClass",  # where pickles find `torch.tanh`
+        _false: "_are_functorch_transforms_active",
+        constant(type): "_TensorMeta",
+        _torch: "_VariableFunctionsClass",  # where pickles find `torch.tanh`
         no_effect: (
             "_log_api_usage_once _get_tracing_state _jit_set_profiling_executor _jit_set_profiling_mode "
             "_jit_override_can_fuse_on_cpu _jit_override_can_fuse_on_gpu _jit_set_texpr_fuser_enabled"
         ),
     },
-    "torch._C._nn": {"nn.functional": "avg_pool2d avg_pool3d gelu linear log_sigmoid=logsigmoid softplus softshrink"},
+    "torch._C._nn": {
+        "nn.functional": "avg_pool2d avg_pool3d gelu linear log_sigmoid=logsigmoid softplus softshrink",
+        "_compat.small": "_parse_to",
+    },
     # Helpers
     "torch.nn.common_types": {
         "_compat.small": " ".join([
@@ -180,23 +208,57 @@ _ADDED: dict[str, dict[Any, str]] = {
     "torch.nn.utils.spectral_norm": {
         "_compat.layers": "SpectralNorm SpectralNormStateDictHook SpectralNormLoadStateDictPreHook"
     },
+    "torch.nn.modules.utils": {"_compat.small": "consume_prefix_in_state_dict_if_present"},
+    "torch.linalg": {"_compat.small": "inv_ex"},
+    "torch.utils.dlpack": {"": "from_dlpack to_dlpack=Tensor.__dlpack__"},
     "torch.nn.parallel": {"_compat.small": "data_parallel"},
     "torch.utils.hooks": {"nn.modules._calling": "RemovableHandle=HookHandle"},
     "torch.utils._pytree": {
-        "_compat.pytree": "TreeSpec register_pytree_node tree_flatten tree_leaves tree_map tree_map_only tree_unflatten"
+        "_compat.pytree": (
+            "LeafSpec=TreeSpec PyTree SUPPORTED_NODES TreeSpec _get_node_type register_pytree_node tree_flatten "
+            "tree_leaves tree_map tree_map_only tree_unflatten"
+        ),
     },
     "torch.utils.data._utils": {},
-    "torch.utils.data._utils.collate": {"utils.data": "default_collate default_convert"},
-    "torch.utils.data.dataloader": {"utils.data": "default_collate Dataset Sampler"},
+    "torch.utils.data._utils.collate": {
+        "utils.data": "default_collate default_convert",
+        constant(re.compile("[SaUO]")): "np_str_obj_array_pattern",  # NumPy's codes for text and objects
+    },
+    "torch.utils.data.dataloader": {
+        "utils.data": "default_collate Dataset Sampler",
+        unsupported("iterate over the DataLoader"): "_BaseDataLoaderIter _MultiProcessingDataLoaderIter",
+    },
     "torch.random": {"": "manual_seed seed initial_seed get_rng_state set_rng_state", "_compat.small": "fork_rng"},
-    "torch.special": {"": "erf erfc erfinv exp2 expit=sigmoid expm1 log1p log_softmax logsumexp softmax xlogy"},
+    "torch.special": {
+        "": "erf erfc erfinv exp2 expit=sigmoid expm1 gammaln=lgamma log1p log_softmax logit logsumexp softmax xlogy"
+    },
     "torch.testing": {"_compat.small": "assert_close"},
     # What microdl cannot do, but libraries import
     "torch.ao": {},
     "torch.ao.quantization": _QUANTIZATION,
     "torch.quantization": _QUANTIZATION,
     "torch.fft": {_complex: "fft ifft fft2 ifft2 fftn ifftn rfft irfft rfft2 irfft2 rfftn irfftn fftshift ifftshift"},
-    "torch.distributed": {_sharded: "ProcessGroup"},
+    "torch.distributed": {
+        choices("GLOO MPI NCCL"): "Backend",
+        _false: "is_gloo_available is_nccl_available is_torchelastic_launched",
+        "distributed": "is_mpi_available=is_available",
+        _sharded: "ProcessGroup new_group",
+    },
+    "torch.distributed.algorithms": {},
+    "torch.distributed.algorithms.join": {_sharded: "Join"},
+    "torch.distributed.constants": {constant(datetime.timedelta(minutes=30)): "default_pg_timeout"},
+    "torch.distributed.optim": {_sharded: "ZeroRedundancyOptimizer"},
+    "torch.distributed.tensor": {_sharded: "DTensor"},
+    "torch.distributions": {unsupported("it has only the commonest distributions"): "LogisticNormal"},
+    "torch.overrides": {_modes: "TorchFunctionMode"},
+    "torch.utils.flop_counter": {unsupported("use microdl.summary"): "FlopCounterMode"},
+    "torch.nn.utils.prune": {
+        unsupported("multiply the weight by a mask, with nn.utils.parametrize"): (
+            "BasePruningMethod L1Unstructured LnStructured RandomStructured RandomUnstructured global_unstructured "
+            "l1_unstructured ln_structured random_structured random_unstructured"
+        ),
+    },
+    "torch.utils._python_dispatch": {_modes: "TorchDispatchMode", _false: "is_traceable_wrapper_subclass"},
     "torch.cuda": {_streams: "Stream stream current_stream CUDAGraph", _false: "is_current_stream_capturing"},
     "torch.xpu": {_false: "is_available", answers(0): "device_count"},
     # Where torchvision is not installed
@@ -223,4 +285,4 @@ def provide(path: str, name: str) -> Any:
     origin, original = listed(path)[name]
     if callable(origin):
         return origin(f"{path}.{name}")
-    return getattr(importlib.import_module(f"microdl.{origin}".rstrip(".")), original)
+    return operator.attrgetter(original)(importlib.import_module(f"microdl.{origin}".rstrip(".")))

@@ -1,40 +1,52 @@
 """`torch.utils._pytree`: containers taken apart into their leaves, where libraries may register their own."""
 
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from microdl._size import Size
 
-# For each exact type: a function from a container to (children, context), and one from those back to the container.
-_NODES: dict[type, tuple[Callable[..., Any], Callable[..., Any]]] = {}
+PyTree = Any
+
+
+class NodeDef(NamedTuple):
+    """How to take a kind of container apart, into (children, context), and how to make one from those."""
+
+    flatten_fn: Callable[[Any], tuple[Any, Any]]
+    unflatten_fn: Callable[[Any, Any], Any]
 
 
 class TreeSpec(NamedTuple):
-    """A tree without its leaves. A leaf's type is None."""
+    """A tree without its leaves. By default it is one leaf."""
 
-    type: Any
-    context: Any
-    children_specs: list[Any]
+    type: Any = None
+    context: Any = None
+    children_specs: Sequence[Any] = ()
+
+
+def _sequence(kind: type) -> NodeDef:
+    return NodeDef(lambda tree: (list(tree), None), lambda items, _: kind(items))
+
+
+def _mapping(kind: type) -> NodeDef:
+    return NodeDef(lambda tree: ([*tree.values()], [*tree]), lambda items, keys: kind(zip(keys, items, strict=True)))
+
+
+SUPPORTED_NODES: dict[Any, NodeDef] = {
+    **{kind: _sequence(kind) for kind in (tuple, list, deque, Size)},
+    **{kind: _mapping(kind) for kind in (dict, OrderedDict)},
+    defaultdict: NodeDef(lambda tree: ([dict(tree)], tree.default_factory), lambda one, make: defaultdict(make, *one)),
+    NamedTuple: NodeDef(lambda tree: (list(tree), type(tree)), lambda items, kind: kind(*items)),
+}
 
 
 def register_pytree_node(cls: type, flatten_fn: Any, unflatten_fn: Any, **for_compilers: Any) -> None:
     """Treat a class as a container."""
-    _NODES[cls] = flatten_fn, unflatten_fn
+    SUPPORTED_NODES[cls] = NodeDef(flatten_fn, unflatten_fn)
 
 
-def _mapping(make: Callable[..., Any]) -> tuple[Any, Any]:
-    return lambda tree: (tree.values(), list(tree)), lambda values, keys: make(zip(keys, values, strict=True))
-
-
-_NODES |= {kind: (lambda tree: (tree, None), lambda items, _, kind=kind: kind(items)) for kind in (tuple, list, deque)}
-_NODES |= {kind: _mapping(kind) for kind in (dict, OrderedDict)}
-_NODES[Size] = _NODES[tuple]
-_NODES[defaultdict] = (
-    lambda tree: ([dict(tree)], tree.default_factory),
-    lambda children, factory: defaultdict(factory, *children),
-)
-_NODES[NamedTuple] = lambda tree: (tree, type(tree)), lambda items, kind: kind(*items)
+def _get_node_type(tree: Any) -> Any:
+    return NamedTuple if isinstance(tree, tuple) and hasattr(tree, "_fields") else type(tree)
 
 
 def tree_flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], TreeSpec]:
@@ -42,11 +54,10 @@ def tree_flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tup
     leaves = []
 
     def visit(node: Any) -> TreeSpec:
-        kind: Any = NamedTuple if isinstance(node, tuple) and hasattr(node, "_fields") else type(node)
-        if kind not in _NODES or (is_leaf is not None and is_leaf(node)):
+        if (kind := _get_node_type(node)) not in SUPPORTED_NODES or (is_leaf is not None and is_leaf(node)):
             leaves.append(node)
-            return TreeSpec(None, None, [])
-        children, context = _NODES[kind][0](node)
+            return TreeSpec()
+        children, context = SUPPORTED_NODES[kind].flatten_fn(node)
         return TreeSpec(kind, context, [visit(child) for child in children])
 
     return leaves, visit(tree)
@@ -61,7 +72,8 @@ def tree_unflatten(leaves: Iterable[Any], treespec: TreeSpec) -> Any:
     def build(spec: TreeSpec, remaining: Iterator[Any]) -> Any:
         if spec.type is None:
             return next(remaining)
-        return _NODES[spec.type][1]([build(child, remaining) for child in spec.children_specs], spec.context)
+        children = [build(child, remaining) for child in spec.children_specs]
+        return SUPPORTED_NODES[spec.type].unflatten_fn(children, spec.context)
 
     if len(leaves := list(leaves)) != count(treespec):
         raise ValueError(f"tree_unflatten needs {count(treespec)} leaves, got {len(leaves)}")

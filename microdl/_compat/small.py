@@ -1,7 +1,6 @@
 """The functions and types of a few lines each that `names.py` hands out."""
 
 import contextlib
-import enum
 import os
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,6 +12,7 @@ import microdl
 from microdl import Tensor, nn
 from microdl._compat.version import VERSIONS, TorchVersion
 from microdl._device import DeviceLike
+from microdl._ops.copying import parse_destination
 from microdl._tree import leaves_of, matching_leaves
 
 torch_version, torchvision_version = TorchVersion(VERSIONS["torch"]), VERSIONS["torchvision"]
@@ -21,7 +21,6 @@ torch_version, torchvision_version = TorchVersion(VERSIONS["torch"]), VERSIONS["
 size_t, ratio_t = int | tuple[int, ...], float | tuple[float, ...]
 Device, Number, Shape = DeviceLike | None, int | float | bool, Sequence[int]
 BroadcastingList1 = BroadcastingList2 = BroadcastingList3 = list
-SDPBackend = enum.Enum("SDPBackend", ["MATH", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
 DisableTorchFunctionSubclass = contextlib.nullcontext
 
 
@@ -111,6 +110,30 @@ class UntypedStorage:
     def from_file(filename: str | os.PathLike[str], shared: bool = False, nbytes: int = 0) -> memoryview:
         """The file's bytes, mapped into memory. Unless `shared`, writes do not reach the file."""
         return np.memmap(filename, np.uint8, "r+" if shared else "c", shape=(nbytes,)).data
+
+
+def _parse_to(*args: Any, non_blocking: bool = False, memory_format: Any = None, **named: Any) -> tuple[Any, ...]:
+    device, dtype = parse_destination(*args, device=named.get("device"), dtype=named.get("dtype"))
+    return device and microdl.device(device), dtype, non_blocking, memory_format
+
+
+def _sample_dirichlet(concentration: Tensor) -> Tensor:
+    generator, rows = microdl.default_generator._numpy, concentration.reshape(-1, concentration.size(-1)).tolist()
+    return concentration.new_tensor(np.array([generator.dirichlet(row) for row in rows])).view(concentration.shape)
+
+
+def inv_ex(A: Tensor, *, check_errors: bool = False) -> tuple[Tensor, Tensor]:
+    """The inverses, and a status for each. The status is always 0, as a singular matrix raises."""
+    return microdl.linalg.inv(A), A.new_zeros(A.shape[:-2], dtype=microdl.int32)
+
+
+def consume_prefix_in_state_dict_if_present(state_dict: dict[str, Any], prefix: str) -> None:
+    """Take a prefix such as "module." off the keys, in place."""
+    for key in [key for key in state_dict if key.startswith(prefix)]:
+        state_dict[key.removeprefix(prefix)] = state_dict.pop(key)
+    metadata = getattr(state_dict, "_metadata", {})
+    for path in [path for path in metadata if f"{path}.".startswith(prefix)]:
+        metadata[path[len(prefix) :]] = metadata.pop(path)
 
 
 def data_parallel(

@@ -1,6 +1,7 @@
 """The few kinds of thing that stand for a name of PyTorch's that has no counterpart. Each is made from its path."""
 
 import contextlib
+import enum
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -10,6 +11,11 @@ Maker = Callable[[str], Any]
 def constant(value: Any) -> Maker:
     """The value itself."""
     return lambda path: value
+
+
+def choices(names: str) -> Maker:
+    """An enumeration, whose members equal their names in lower case."""
+    return lambda path: _named(path, enum.StrEnum("Choices", names))  # type: ignore[misc]
 
 
 def answers(value: Any) -> Maker:

@@ -93,7 +93,6 @@ def check(path):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.xfail("__setstate__" not in vars(microdl.nn.modules.utils._Wrapper), reason="needs the options' names")
 def test_files_go_both_ways_whole_models_included(as_torch, tmp_path):
     torch = pytest.importorskip("torch")
     exec(BOTH_SIDES, pytorch := {})
