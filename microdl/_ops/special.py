@@ -20,7 +20,7 @@ __all__ = [
 
 def _polygamma_kernel(xp: Any, input: Array, order: int) -> Array:
     special = scipy_for(xp, "special")
-    return special.gammaln(input) if order < 0 else special.polygamma(order, input)
+    return special.gammaln(xp.where(xp.isinf(input), math.inf, input)) if order < 0 else special.polygamma(order, input)
 
 
 # Derivative number `order + 1` of log |gamma|.

@@ -20,7 +20,7 @@ fw.cov(x(3, 5)), fw.cov(x(4), correction=0), fw.cov(x(2, 3), fweights=t([1, 3, 2
 fw.cummax(x(7, 2), 0), fw.cummax(t([1, 3, 3, 2, nan, 5, nan]), -1), fw.cummax(x(), 0), fw.cummax(x(2, 0), 1)
 fw.deg2rad(x(2)), fw.rad2deg(x(2)), fw.logit(x(5).sigmoid()), fw.logit(x(9), 0.2)
 fw.fmax(run.leaf([1, nan, 2, nan]), run.leaf([1, 0, nan, nan])), fw.fmin(x(2, 3), run.leaf([nan, 0, 1]))
-fw.hypot(run.leaf([3e200]), run.leaf([4e200])) / 1e200, fw.lgamma(x(4))
+fw.hypot(run.leaf([3e200]), run.leaf([4e200])) / 1e200, fw.lgamma(x(4)), fw.lgamma(t([-inf, 0, nan]))
 fw.isin(t([[1, nan], [4, inf]]), t([4, nan, 1, 1])), fw.isin(2, t([1, 2])), fw.isin(t([1, 2]), 1.5, invert=True)
 fw.isneginf(t([-inf, inf, nan, 0])), fw.isposinf(t([-inf, inf, nan, 0])), fw.isposinf(t([1])), fw.isin(1, t([1])[:0])
 fw.masked_scatter(x(2, 3), t([True, False, True]), x(3, 2)), fw.masked_scatter(x(1), t([False, False]), x(0))
