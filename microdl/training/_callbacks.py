@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -81,7 +82,7 @@ class _Watcher(_OfOneRun):
     """A callback that follows the best value of one result."""
 
     def __init__(self, monitor: str, mode: str | None) -> None:
-        rises = re.search(r"(accuracy|(^|_)(f1|precision|recall|iou|top\d+))$", monitor)
+        rises = re.search(r"(accuracy|(^|_)(f1|precision|recall|iou|dice|top\d+))$", monitor)
         mode = mode or ("min" if monitor.endswith("loss") else "max" if rises else None)
         if mode not in ("min", "max"):
             raise ValueError(f"{type(self).__name__} needs mode='min' or 'max' to watch {monitor!r}, got {mode!r}")
@@ -95,7 +96,7 @@ class _Watcher(_OfOneRun):
         if self.monitor not in results:
             raise ValueError(
                 f"{type(self).__name__} watches {self.monitor!r}, but the results are {list(results)}. "
-                "A callback that adds it must come earlier in the list"
+                "Those of validation need fit(train, val), and a callback that adds one must come earlier in the list"
             )
         if isinstance(results[self.monitor], list):
             raise ValueError(f"{type(self).__name__} needs one number to watch, but {self.monitor!r} is a list")
@@ -109,7 +110,7 @@ class _Watcher(_OfOneRun):
 class EarlyStopping(_Watcher):
     """Stop once `monitor` has gone `patience` epochs without beating its best by more than `min_delta`.
 
-    `mode` is "min" or "max". It may be left out for a loss, an accuracy, "f1", "precision", "recall", "iou" or "top5".
+    `mode` is "min" or "max". It may be left out for a loss, an accuracy or a built-in metric.
     """
 
     saved = ("best", "best_epoch")
@@ -151,6 +152,10 @@ class BestModel(_Watcher):
     def _start_afresh(self) -> None:
         super()._start_afresh()
         self.weights: dict[str, Any] | None = None
+
+    def on_fit_start(self, trainer: Trainer) -> None:
+        if self.path is not None and trainer.is_main:
+            with_folder(self.path)  # a bad path should fail now, not after an epoch
 
     def on_epoch_end(self, trainer: Trainer, results: dict[str, Any]) -> None:
         if self._improves(trainer, results):
@@ -224,6 +229,16 @@ class EMA(_OfOneRun):
         # A best model is the average of its own epoch, and wins in whichever order the callbacks come.
         if not any(isinstance(other, BestModel) and other.restore for other in trainer.callbacks):
             self._overwrite(trainer.model, self.average)
+
+
+def by_name(callbacks: Iterable[Callback]) -> dict[str, Callback]:
+    """Names by class, so that adding or dropping one callback leaves the others their state."""
+    named, seen = {}, Counter[str]()
+    for callback in callbacks:
+        kind = type(callback).__name__
+        named[f"{kind} {seen[kind]}"] = callback
+        seen[kind] += 1
+    return named
 
 
 def _tensors(model: Module) -> dict[str, Tensor]:

@@ -76,7 +76,7 @@ class Evaluator:
     @device.setter
     def device(self, device: DeviceLike) -> None:
         self._device = Device(device)
-        for module in (self.model, self.loss_fn):
+        for module in (getattr(self, name, None) for name in ("model", "loss_fn")):  # a subclass may set it first
             if isinstance(module, Module):
                 module.to(device)
 

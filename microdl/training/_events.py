@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -22,18 +21,16 @@ class Events:
     that it left.
     """
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self) -> None:
         self.run, self.fitting = object(), False
         self.first_new_step: int | None = None  # of the present call of `fit`, if it has any to take
-        self._trainer = trainer
         self._started: list[Callback] = []  # those that have seen the present call start, even if it was interrupted
         self._data: DataMark | None = None
         self._weights_left: int | None = None
 
     @contextmanager
-    def attended(self, data: DataMark) -> Iterator[None]:
+    def attended(self, trainer: Trainer, data: DataMark) -> Iterator[None]:
         """Surround a call of `fit` on this data."""
-        trainer = self._trainer
         replaced = self._weights_left is not None and self._weights_left != fingerprint(trainer.model.parameters())
         other_data = self._data is not None and not self._data.same_data(data)
         if any(current_job().gather(replaced or other_data, "comparing with the last fit")):
@@ -46,58 +43,51 @@ class Events:
                 yield
         finally:
             self.fitting = False
-            self.mark_weights()
+            self.mark_weights(trainer)
 
-    def mark_weights(self) -> None:
+    def mark_weights(self, trainer: Trainer) -> None:
         """Take the model's present weights for the run's own."""
-        self._weights_left = fingerprint(self._trainer.model.parameters()) if self._trainer.callbacks else None
+        self._weights_left = fingerprint(trainer.model.parameters()) if trainer.callbacks else None
 
-    def fit_start(self, has_work: bool) -> None:
-        self.first_new_step = self._trainer.step + 1 if has_work else None
-        for callback in self._in_order():
+    def fit_start(self, trainer: Trainer, has_work: bool) -> None:
+        self.first_new_step = trainer.step + 1 if has_work else None
+        for callback in _in_order(trainer):
             if not any(callback is other for other in self._started):
-                self._letting_freeze_and_thaw(callback.on_fit_start)
+                _letting_freeze_and_thaw(trainer, callback.on_fit_start)
                 self._started.append(callback)
 
-    def epoch_start(self) -> None:
-        for callback in self._in_order():
-            self._letting_freeze_and_thaw(callback.on_epoch_start)
+    def epoch_start(self, trainer: Trainer) -> None:
+        for callback in _in_order(trainer):
+            _letting_freeze_and_thaw(trainer, callback.on_epoch_start)
 
-    def step_end(self) -> None:
-        with self._trainer._modes.only_freezing():
-            for callback in self._in_order():
-                callback.on_step_end(self._trainer)
+    def step_end(self, trainer: Trainer) -> None:
+        with trainer._modes.only_freezing():
+            for callback in _in_order(trainer):
+                callback.on_step_end(trainer)
 
-    def epoch_end(self, results: dict[str, Any]) -> None:
+    def epoch_end(self, trainer: Trainer, results: dict[str, Any]) -> None:
         """Add the epoch's row to the history, and keep it as the callbacks leave it."""
-        trainer, row = self._trainer, len(self._trainer.history.get("epoch", ()))
+        row = len(trainer.history.get("epoch", ()))
         trainer.history._record(row, results)
-        for callback in self._in_order():
-            trainer._modes.eval()
+        for callback in _in_order(trainer):
             callback.on_epoch_end(trainer, results)
+            trainer._modes.rest_again()
             trainer.history._record(row, results)
 
-    def fit_end(self) -> None:
-        with self._trainer._modes.resting():
-            for callback in self._in_order():
-                self._trainer._modes.eval()
-                callback.on_fit_end(self._trainer)
+    def fit_end(self, trainer: Trainer) -> None:
+        with trainer._modes.resting():
+            for callback in _in_order(trainer):
+                callback.on_fit_end(trainer)
+                trainer._modes.rest_again()
         self._started = []
 
-    def named(self) -> dict[str, Callback]:
-        """The callbacks by their classes' names, so that adding or dropping one leaves the others their state."""
-        named, seen = {}, Counter[str]()
-        for callback in self._trainer.callbacks:
-            kind = type(callback).__name__
-            named[f"{kind} {seen[kind]}"] = callback
-            seen[kind] += 1
-        return named
 
-    def _in_order(self) -> list[Callback]:
-        """Loggers come last, so that they see what the others add to the results."""
-        return sorted(self._trainer.callbacks, key=lambda callback: callback._runs_last)
+def _in_order(trainer: Trainer) -> list[Callback]:
+    """Loggers come last, so that they see what the others add to the results."""
+    return sorted(trainer.callbacks, key=lambda callback: callback._runs_last)
 
-    def _letting_freeze_and_thaw(self, method: Any) -> None:
-        method(self._trainer)
-        self._trainer._modes.note()
-        self._trainer._modes.train()
+
+def _letting_freeze_and_thaw(trainer: Trainer, method: Callable[[Trainer], None]) -> None:
+    method(trainer)
+    trainer._modes.note()
+    trainer._modes.train()

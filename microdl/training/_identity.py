@@ -12,6 +12,7 @@ import numpy as np
 from microdl._engine import values_of
 from microdl._tensor import Tensor
 from microdl.nn.modules.module import Module
+from microdl.training._callbacks import by_name
 from microdl.training._feed import Feed
 from microdl.utils.data import ConcatDataset, Subset, TensorDataset
 
@@ -98,7 +99,7 @@ def setup_of(trainer: Trainer) -> dict[str, str]:
         for name, value in trainer.model.state_dict().items()
         if isinstance(value, Tensor)
     }
-    setup |= {f"layer {name}": type(layer).__name__ for name, layer in _built_in(trainer.model, "").items()}
+    setup |= {f"layer {name}": type(layer).__name__ for name, layer in _built_in(trainer.model.named_modules()).items()}
     for kind, holders in (("optimizer", trainer.optimizers), ("scheduler", trainer.schedulers)):
         setup |= {f"{kind} {number}": type(holder).__name__ for number, holder in enumerate(holders)}
     return setup
@@ -116,7 +117,7 @@ def settings_of(trainer: Trainer) -> dict[str, str]:
     for number, scheduler in enumerate(trainer.schedulers):
         found[f"whether scheduler {number} follows each step"] = trainer._schedules._by_step(scheduler)
         found |= _schedule_settings(scheduler.state_dict(), f"scheduler {number}")
-    for name, callback in trainer._events.named().items():
+    for name, callback in by_name(trainer.callbacks).items():
         found |= {f"{option} ({name})": getattr(callback, option) for option in getattr(callback, "_settings", ())}
 
     loss = getattr(trainer.loss_fn, "func", trainer.loss_fn)  # a partial's
@@ -124,8 +125,8 @@ def settings_of(trainer: Trainer) -> dict[str, str]:
     found |= {f"loss_fn.{name}": value for name, value in getattr(trainer.loss_fn, "keywords", {}).items()}
     if isinstance(loss, Module):
         found |= dict(loss.named_buffers("loss_fn")) if type(loss).__module__.startswith("microdl.") else {}
-    for name, layer in built_in_layers(trainer).items():
-        found |= {f"{name}.{option}": value for option, value in options_of(layer).items()}
+    for name, layer in _built_in(layers_of(trainer).items()).items():
+        found |= {f"{name}.{key}": value for key, value in options_of(layer).items() if not isinstance(value, Tensor)}
     found |= {f"{name}.training": layer.training for name, layer in trainer.model.named_modules(prefix="model")}
     found |= {f"{name}.requires_grad": each.requires_grad for name, each in trainer.model.named_parameters("model")}
     return {name: text for name, value in found.items() if (text := _text(value)) is not None}
@@ -140,24 +141,18 @@ def differences(there: Mapping[str, str], here: Mapping[str, str]) -> dict[str, 
     }
 
 
-def built_in_layers(trainer: Trainer) -> dict[str, Module]:
-    """The parts of the model and of the loss that are microdl's own classes."""
-    loss = _built_in(trainer.loss_fn, "loss_fn") if isinstance(trainer.loss_fn, Module) else {}
-    return _built_in(trainer.model, "model") | loss
+def layers_of(trainer: Trainer) -> dict[str, Module]:
+    """The parts of the model and of the loss."""
+    loss = trainer.loss_fn.named_modules(prefix="loss_fn") if isinstance(trainer.loss_fn, Module) else ()
+    return dict(trainer.model.named_modules(prefix="model")) | dict(loss)
 
 
 def options_of(layer: Module) -> dict[str, Any]:
-    """A built-in layer's plain attributes, such as a dropout's `p`."""
-    return {
-        name: value
-        for name, value in vars(layer).items()
-        if isinstance(value, int | float | str | tuple | None) and not name.startswith("_") and name != "training"
-        if _text(value) is not None
-    }
+    """A layer's public attributes, such as a dropout's `p`."""
+    return {name: value for name, value in vars(layer).items() if not name.startswith("_") and name != "training"}
 
 
-def _built_in(model: Module, prefix: str) -> dict[str, Module]:
-    layers = model.named_modules(prefix=prefix)
+def _built_in(layers: Iterable[tuple[str, Module]]) -> dict[str, Module]:
     return {name: layer for name, layer in layers if type(layer).__module__.startswith("microdl.nn.")}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,11 +16,14 @@ def join(outputs: Sequence[Any], sizes: Sequence[int]) -> Any:
     """One output from those of batches of these sizes. Lists with an item for each sample become one list."""
     first = outputs[0]
     if isinstance(first, Tensor):
-        return cat(_batch_first(outputs, sizes))
+        return cat(_batch_first(outputs, sizes)).cpu()
     if isinstance(first, np.ndarray):
         return np.concatenate(_batch_first(outputs, sizes))
     if isinstance(first, Mapping):
         return {key: join([output[key] for output in outputs], sizes) for key in first}
+    if dataclasses.is_dataclass(first) and not isinstance(first, type):
+        names = [field.name for field in dataclasses.fields(first) if field.init]
+        return type(first)(**{name: join([getattr(output, name) for output in outputs], sizes) for name in names})
     if isinstance(first, list) and _is_by_sample(outputs, sizes):
         return [item for output in outputs for item in output]
     if isinstance(first, list | tuple):

@@ -46,9 +46,15 @@ class Modes:
             self._overridden = {id(layer) for layer in self._layers if not layer.training}
             _switch([(layer, layer.training and id(layer) not in frozen) for layer in self._layers])
 
-    def eval(self) -> None:
-        """Put the model in eval mode, until the next `train`."""
+    def rest_again(self) -> None:
+        """Go back to eval mode after a callback. A frozen layer on which it called `train()` itself is thawed."""
         with self.lock:
+            frozen = set(map(id, self.frozen))
+            asked = (
+                child for layer in self._layers if not layer.training for child in layer.children() if child.training
+            )
+            thawed = {id(part) for child in asked if id(child) in frozen for part in child.modules() if part.training}
+            self.frozen = [layer for layer in self.frozen if id(layer) not in thawed]
             self.model.eval()
 
     @contextmanager
@@ -57,7 +63,8 @@ class Modes:
         self.note()
         with ExitStack() as stack:
             stack.callback(self.train)
-            self.eval()
+            with self.lock:
+                self.model.eval()
             yield stack
             with self.lock:
                 stack.close()

@@ -50,7 +50,7 @@ def plot_history(history: Mapping[str, list[Any]], path: _Path) -> Figure:
         axes.locator_params("x", integer=True, min_n_ticks=1)
         axes.grid(alpha=0.3)
         if len(curves) <= 10:
-            axes.legend()
+            axes.legend(**({"loc": "center left", "bbox_to_anchor": (1, 0.5), "fontsize": 8} if classes else {}))
     return _finished(figure, path)
 
 

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 from microdl._ops.random import manual_seed
 from microdl.distributed._job import current_job
 from microdl.serialization._files import FileFormatError
-from microdl.training._callbacks import EMA, BestModel
+from microdl.training._callbacks import EMA, BestModel, by_name
 from microdl.training._checkpoint import LEFT_ALONE, Checkpoint
 from microdl.training._feed import Feed
 from microdl.training._guard import NonFiniteError
 from microdl.training._identity import BATCH_SIZE, DataMark, differences, fingerprint, settings_of, setup_of
-from microdl.training._state import Position, State, load_progress, load_the_rest
+from microdl.training._state import Position, State, attributes_of, load_progress, load_the_rest
 from microdl.utils.data._seeding import derive_seed
 
 if TYPE_CHECKING:
@@ -47,7 +47,9 @@ def begin(trainer: Trainer, feed: Feed, data: DataMark, epochs: int, stack: Exit
     if checkpoint is not None and (saved is None or position.has_work(epochs)):
         stack.enter_context(checkpoint.claimed())
 
-    stack.enter_context(trainer._events.attended(data))
+    if is_new:
+        trainer._attributes_at_start = attributes_of(trainer)
+    stack.enter_context(trainer._events.attended(trainer, data))
     if saved is not None:
         feed.loader._draw_seed()  # a generator of the loader's own moves on as it did in the first run
         load_progress(trainer, saved)
@@ -177,6 +179,8 @@ def restore(trainer: Trainer, which: str) -> None:
         raise RuntimeError(f"there are no {which} weights in this Trainer{place}: they come from a fit with {keeper}")
 
     if saved is not None and saved["setup"] == setup_of(trainer):
+        if untrained:
+            trainer._attributes_at_start = attributes_of(trainer)
         _take_up(trainer, saved)
         position = trainer._position
         if untrained:
@@ -185,7 +189,7 @@ def restore(trainer: Trainer, which: str) -> None:
         EMA._overwrite(trainer.model, weights)
     else:
         trainer.model.load_state_dict(weights)
-    trainer._events.mark_weights()
+    trainer._events.mark_weights(trainer)
     trainer._fresh_weights = None
 
 
@@ -193,9 +197,9 @@ def _weights(trainer: Trainer, saved: State | None, which: str) -> dict[str, Any
     if which == "last":
         return saved and saved["model"]
     kind, attribute = _KEEPERS[which]
-    names = [name for name, callback in trainer._events.named().items() if isinstance(callback, kind)]
+    names = [name for name, callback in by_name(trainer.callbacks).items() if isinstance(callback, kind)]
     if saved is None:
-        return next((getattr(trainer._events.named()[name], attribute) or None for name in names), None)
+        return next((getattr(by_name(trainer.callbacks)[name], attribute) or None for name in names), None)
     states = (saved["callbacks"].get(name, {}) for name in (*names, f"{kind.__name__} 0"))
     return next((state[attribute] for state in states if state.get(attribute)), None)
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from microdl.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
+from microdl.optim.lr_scheduler import LambdaLR, OneCycleLR, ReduceLROnPlateau
 
 if TYPE_CHECKING:
     from microdl.training._trainer import Trainer
@@ -20,8 +22,7 @@ class Schedules:
     """The Trainer's schedulers, each stepped as it needs."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
-        self._planned: dict[Any, tuple[str, int]] = {}
+        self._trainer, self._planned = trainer, trainer._planned_lengths
 
     def note_lengths(self) -> None:
         """Remember the lengths as the script gives them, which loading a checkpoint overwrites."""
@@ -33,7 +34,7 @@ class Schedules:
     def check(self, batches: int, steps: int, epochs: int) -> None:
         """Speak up about a schedule that is stepped by the epoch, but whose length looks like a number of steps."""
         for scheduler in self._stepped(by_step=False) if self._trainer.scheduler_interval is None else ():
-            length = _length(scheduler)
+            length = _length(scheduler) or _probed_length(scheduler, epochs, (epochs * batches, epochs * steps))
             if length and not scheduler.last_epoch and epochs + _MARGIN <= length <= epochs * batches:
                 message = (
                     f"{type(scheduler).__name__} takes {length} steps, but is stepped once in each of {epochs} epochs. "
@@ -58,6 +59,15 @@ class Schedules:
                 raise ValueError(
                     f"{type(scheduler).__name__} takes {epochs * batches} steps, but with accumulation or ranks this "
                     f"run has {epochs * steps}: size it with microdl.training.steps_per_epoch"
+                )
+
+    def check_enough(self, steps_left: int) -> None:
+        """Do not start a run that its one-cycle schedule would end with an error, unless a callback may stop it."""
+        for cycle in self._stepped(by_step=True) if not self._trainer.callbacks else ():
+            if isinstance(cycle, OneCycleLR) and (left := cycle.total_steps - cycle.last_epoch) < steps_left:
+                raise ValueError(
+                    f"OneCycleLR has {left} of its total_steps left, but this fit takes {steps_left}: "
+                    "set trainer.scheduler to one of epochs * len(train) steps"
                 )
 
     def after_step(self) -> None:
@@ -93,3 +103,18 @@ def _length(scheduler: Any) -> int:
         return 0
     lengths = (getattr(scheduler, name, 0) for name in (*_LENGTHS, "T_0", "step_size", "anneal_epochs"))
     return max(*lengths, *getattr(scheduler, "milestones", ()))
+
+
+def _probed_length(scheduler: Any, epochs: int, totals: Sequence[int]) -> int:
+    """For a `LambdaLR`: the one of `totals` at which it has just faded out, or a step at which it still warms up."""
+    function = scheduler.lr_lambdas[0] if type(scheduler) is LambdaLR else None
+    if not inspect.isroutine(getattr(function, "func", function)):  # an object may count its calls
+        return 0
+    with suppress(Exception):  # it need not be defined past the last epoch
+        factor, peak = scheduler.lr_lambdas[0], max(map(scheduler.lr_lambdas[0], range(epochs + 1)))
+        for total in totals:
+            halfway = factor(total // 2)
+            if halfway > 0.2 * peak and abs(factor(total)) < 0.02 * halfway:
+                return total
+        return next((step for step in (min(totals) // 2, min(totals) - 1) if factor(step) > 2 * peak), 0)
+    return 0

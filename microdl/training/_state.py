@@ -10,8 +10,9 @@ from microdl._tensor import Tensor
 from microdl.distributed._job import current_job
 from microdl.nn.modules.module import Module
 from microdl.serialization._files import FileFormatError
+from microdl.training._callbacks import by_name
 from microdl.training._history import History
-from microdl.training._identity import built_in_layers, options_of, setup_of
+from microdl.training._identity import layers_of, options_of, setup_of
 from microdl.training._tally import Tally
 from microdl.utils.data._seeding import random_state, set_random_state
 
@@ -70,7 +71,7 @@ def capture(trainer: Trainer) -> State | None:
         "other_parameters": [parameter.detach() for parameter in trainer._other_parameters()],
         "requires_grad": {name: parameter.requires_grad for name, parameter in parameters.items()},
         "frozen": [name for name, layer in trainer.model.named_modules() if id(layer) in frozen],
-        "layers": {name: options for name, layer in built_in_layers(trainer).items() if (options := options_of(layer))},
+        "layers": _changed_attributes(trainer),
         "options": {name: getattr(trainer, name) for name in ("accumulate", "clip_grad_norm")},
         "groups": [
             [[names.get(id(parameter)) for parameter in group["params"]] for group in optimizer.param_groups]
@@ -78,7 +79,7 @@ def capture(trainer: Trainer) -> State | None:
         ],
         "optimizers": [optimizer.state_dict() for optimizer in trainer.optimizers],
         "schedulers": [scheduler.state_dict() for scheduler in trainer.schedulers],
-        "callbacks": {name: callback.state_dict() for name, callback in trainer._events.named().items()},
+        "callbacks": {name: callback.state_dict() for name, callback in by_name(trainer.callbacks).items()},
         "history": dict(trainer.history),
         "ranks": ranks,
     }
@@ -94,7 +95,7 @@ def load_progress(trainer: Trainer, state: State) -> None:
 
 def load_the_rest(trainer: Trainer, state: State) -> None:
     """Put back all else. `on_fit_start` ran before the state was saved, so whatever it has done again is undone."""
-    parameters, layers = _named_parameters(trainer), built_in_layers(trainer)
+    parameters, layers = _named_parameters(trainer), layers_of(trainer)
     for optimizer, groups in zip(trainer.optimizers, state.get("groups", ()), strict=False):
         _regroup(optimizer, groups, parameters)
     holders: list[Any] = [*trainer.optimizers, *trainer.schedulers]
@@ -112,7 +113,7 @@ def load_the_rest(trainer: Trainer, state: State) -> None:
             parameters[name].requires_grad_(requires_grad)
     for name, options in state.get("layers", {}).items():
         if name in layers:
-            vars(layers[name]).update({key: options[key] for key in options_of(layers[name]).keys() & options.keys()})
+            vars(layers[name]).update(options)
     vars(trainer).update(state.get("options", {}))
     if "frozen" in state:
         frozen = set(state["frozen"])
@@ -126,8 +127,28 @@ def load_the_rest(trainer: Trainer, state: State) -> None:
             trainer._epoch_tally.load(state["ranks"][rank], trainer.device)
 
 
+def attributes_of(trainer: Trainer) -> dict[str, dict[str, float]]:
+    """Each layer's numbers that training may change, such as a dropout's `p` or the weight of a term of the loss."""
+    found = {}
+    for name, layer in layers_of(trainer).items():
+        unsaved = vars(layer).keys() - {*layer._parameters, *layer._buffers} | layer._non_persistent_buffers_set
+        # Beside a tensor that is not saved, an integer or a flag may describe that cache, and must not come back alone.
+        kinds = float if any(isinstance(vars(layer).get(key), Tensor) for key in unsaved) else (int, float)
+        found[name] = {key: value for key, value in options_of(layer).items() if isinstance(value, kinds)}
+    return found
+
+
+def _changed_attributes(trainer: Trainer) -> dict[str, dict[str, float]]:
+    changed = {}
+    for name, now in attributes_of(trainer).items():
+        at_start = trainer._attributes_at_start.get(name, {})
+        if differing := {key: value for key, value in now.items() if at_start.get(key) != value}:
+            changed[name] = differing
+    return changed
+
+
 def _load_callbacks(trainer: Trainer, states: State) -> None:
-    for name, callback in trainer._events.named().items():
+    for name, callback in by_name(trainer.callbacks).items():
         if name in states:
             callback.load_state_dict(states[name])
 

@@ -40,6 +40,14 @@ from microdl.utils.data._seeding import random_state, set_random_state
 from microdl.utils.data.dataloader import Part
 
 
+# What other libraries' trainers call their settings. Subclasses and callbacks may use these names for their own ends.
+_NOT_SETTINGS = {
+    **dict.fromkeys(("lr", "learning_rate"), "set trainer.optimizer.param_groups[0]['lr']"),
+    **dict.fromkeys(("loss", "criterion"), "set trainer.loss_fn"),
+    **dict.fromkeys(("epochs", "max_epochs"), "pass epochs to fit"),
+}
+
+
 class Trainer(Evaluator):
     """Trains a model, in one process or on every rank of an MPI job. Each argument is an attribute that can be set.
 
@@ -87,7 +95,9 @@ class Trainer(Evaluator):
         self.history = History()
         _checks.check_options(self)
 
-        self._events, self._schedules, self._guard, self._signals = Events(self), Schedules(self), Guard(), Signals()
+        self._events, self._guard, self._signals = Events(), Guard(), Signals()
+        self._planned_lengths: dict[Any, tuple[str, int]] = {}
+        self._attributes_at_start: dict[str, dict[str, float]] = {}
         self._position, self._fits = Position(), 0  # calls of `fit` that have returned
         self._step: Step | None = None
         self._last_step = Sums(), math.nan
@@ -122,12 +132,19 @@ class Trainer(Evaluator):
 
     @checkpoint_dir.setter
     def checkpoint_dir(self, directory: str | os.PathLike[str] | None) -> None:
+        if "_events" not in vars(self):  # a subclass may set it before `__init__`, whose argument counts
+            return
         if self._events.fitting:
             raise RuntimeError("checkpoint_dir cannot be set during fit")
         checkpoint = None if directory is None else Checkpoint(directory)
         if checkpoint is None or self._checkpoint is None or checkpoint.path != self._checkpoint.path:
             self._checkpoint = checkpoint
             self._fresh_weights = _resuming.mark_fresh(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _NOT_SETTINGS and type(self) is Trainer and not self._events.fitting:
+            raise AttributeError(f"a Trainer has no {name}, so setting it would change nothing: {_NOT_SETTINGS[name]}")
+        super().__setattr__(name, value)
 
     # What a subclass overrides, and what it and the callbacks call
 
@@ -198,18 +215,22 @@ class Trainer(Evaluator):
         with ExitStack() as stack:
             saved = _resuming.begin(self, feed, DataMark(feed, val_feed), epochs, stack)
             with self._signals.held(to_save=self._checkpoint is not None):
-                self._events.fit_start(self._position.has_work(epochs))
-                if saved is not None:
-                    load_the_rest(self, saved)
-                    del saved
+                try:
+                    self._events.fit_start(self, self._position.has_work(epochs))
+                finally:  # half of a checkpoint must not pass for the live state
+                    if saved is not None:
+                        load_the_rest(self, saved)
+                        saved = None
                 if steps:
                     self._schedules.fit_lengths(len(feed.loader), steps, epochs)
+                    if self._position.has_work(epochs):
+                        self._schedules.check_enough((epochs - self._position.reached) * steps)
                 while self._position.has_work(epochs):
                     title = f"epoch {self.epoch + 1}/{self._position.first_epoch + epochs}"
                     self._finish_epoch(val_feed, title, self._train_epoch(feed, title))
                 if self._checkpoint is not None and self._checkpoint.latest < self._fits:
                     self._save()  # a call that trained nothing
-            self._events.fit_end()
+            self._events.fit_end(self)
             self._fits, self._epoch_tally = self._fits + 1, None
             if current_job().size > 1:  # the script goes on as one: with the same model and the same random numbers
                 self._copy_model()
@@ -245,7 +266,7 @@ class Trainer(Evaluator):
         position = self._position
         if not position.begun:
             self._stop_if_signalled()
-            self._events.epoch_start()
+            self._events.epoch_start(self)
             position.begun = True
         if position.batch == 0 or self._epoch_tally is None:
             self._epoch_tally = Tally(self.metrics)
@@ -265,7 +286,7 @@ class Trainer(Evaluator):
                 self._schedules.after_step()
                 if self.callbacks:
                     self._last_step = sums.of_all_ranks(), rate
-                    self._events.step_end()
+                    self._events.step_end(self)
                 now = time.perf_counter()
                 position.seconds, started = position.seconds + now - started, now
                 progress.advance(batches, samples, self._means_so_far)
@@ -334,9 +355,13 @@ class Trainer(Evaluator):
             self._schedules.after_epoch(results, list(self.metrics))
             position.epoch, position.batch, position.seconds, position.begun = self.epoch + 1, 0, 0.0, False
             self._epoch_tally = None
-            self._events.epoch_end({"epoch": self.epoch, **results, "lr": rate, "seconds": seconds})
+            self._events.epoch_end(self, {"epoch": self.epoch, **results, "lr": rate, "seconds": seconds})
         position.stopped = any(current_job().gather(position.stopped, "finishing an epoch"))
         self._save()
+
+    @property
+    def _schedules(self) -> Schedules:
+        return Schedules(self)
 
     def _rate(self) -> float:
         return float(self.optimizers[0].param_groups[0].get("lr", math.nan))

@@ -60,8 +60,8 @@ def test_ema_is_validated_and_returned_but_not_trained_on():
 def test_a_watcher_names_what_it_cannot_find():
     with pytest.raises(ValueError, match=r"watches 'val_loss', but the results are \['epoch', 'loss'"):
         plain_trainer(callbacks=[EarlyStopping()]).fit(BATCHES, epochs=1)
-    with pytest.raises(ValueError, match="mode='min' or 'max' to watch 'val_dice'"):
-        BestModel(monitor="val_dice")
+    with pytest.raises(ValueError, match="mode='min' or 'max' to watch 'val_error'"):
+        BestModel(monitor="val_error")
 
 
 def test_names_stay_text_in_the_csv_log(tmp_path):

@@ -45,6 +45,12 @@ def test_layers_freeze_and_thaw_at_an_epochs_start_and_freeze_after_a_step():
     assert modes_in_training(model, callback, epochs=3) == expected
 
 
+def test_a_frozen_layer_thaws_at_an_epochs_end():
+    model = normed()
+    model[1].eval(), model[3].eval()
+    assert modes_in_training(model, On(epoch_end=lambda *_: model[1].train()))[2:4] == [(False, False), (True, False)]
+
+
 @pytest.mark.parametrize("event", ["epoch_end", "fit_end"])
 def test_drawing_samples_leaves_batch_norm_alone(event):
     def draw(trainer, *_):

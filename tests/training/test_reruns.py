@@ -186,6 +186,26 @@ def test_an_edited_script_is_refused_with_the_difference_and_the_ways_on(edit, m
     assert ((tmp_path / CHECKPOINT).read_bytes(), trainer.step) == (saved, 0)
 
 
+def test_a_number_that_training_changes_is_saved_but_not_one_that_describes_a_cache(tmp_path):
+    class Annealed(nn.Module):
+        weight, rows, table = 0.0, 0, None
+
+        def forward(self, output, target):
+            if self.rows < len(output):
+                self.rows, self.table = len(output), microdl.arange(len(output))
+            return nn.functional.cross_entropy(output, target) + self.weight * (self.table * output[:, 0]).mean()
+
+    def run(folder, *callbacks):
+        anneal = On(epoch_start=lambda trainer: setattr(trainer.loss_fn, "weight", 0.1 * trainer.epoch))
+        trainer = plain_trainer(checkpoint_dir=folder, callbacks=[anneal, *callbacks])
+        trainer.loss_fn = Annealed()
+        return trainer.fit(LOADER, epochs=2)["loss"]
+
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path, AtStep(4, ctrl_c))
+    assert run(tmp_path) == run(None)
+
+
 def test_restore_takes_up_the_run_under_new_settings(tmp_path):
     script(tmp_path)[1]()
     trainer, fit = script(tmp_path, lr=0.5)

@@ -1,6 +1,9 @@
 """Scripts that a Trainer could take for something else than they say."""
 
+import dataclasses
+import gc
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -79,6 +82,7 @@ def test_assignments_work_as_arguments_do():
         ("optimizers", optim.SGD(linear().parameters(), 0.1), TypeError, "optimizers must be a list"),
         ("callbacks", [EMA], TypeError, "callbacks must be a list of Callback objects"),
         ("accumulate", 0, ValueError, "accumulate"),
+        ("lr", 0.1, AttributeError, "set trainer.optimizer.param_groups"),
         ("epoch", 3, AttributeError, "epoch"),
     ],
 )
@@ -156,6 +160,46 @@ def test_a_schedule_sized_in_steps(make):
         assert scheduled(make, 18, scheduler_interval="step", accumulate=2)[-1] == pytest.approx(0, abs=1e-9)
 
 
+def test_a_function_of_the_step_and_a_cycle_of_epochs():
+    def made_of(function):
+        return lambda optimizer, length: lr_scheduler.LambdaLR(optimizer, lambda step: function(step, length))
+
+    with pytest.raises(ValueError, match="LambdaLR takes 18 steps"):
+        scheduled(made_of(lambda step, length: min(step / 4, 1 - step / length)), 18)
+    with pytest.warns(UserWarning, match="LambdaLR takes"):
+        scheduled(made_of(lambda step, length: min(step / length, 1)), 100)
+    with warnings.catch_warnings(action="error"):
+        for function in (
+            lambda epoch, _: 0.5**epoch,
+            lambda epoch, n: 1 - epoch / n,
+            lambda epoch, _: [1, 1, 1, 0][epoch],
+        ):
+            scheduled(made_of(function), 3)
+    with pytest.raises(ValueError, match="has 3 of its total_steps left, but this fit takes 18"):
+        scheduled(lambda optimizer, length: lr_scheduler.OneCycleLR(optimizer, 0.1, length), 3)
+
+
+def test_a_subclass_may_set_attributes_before_init():
+    class Early(Trainer):
+        def __init__(self, model):
+            self.lr, self.device, self.checkpoint_dir = 0.1, "cpu", None
+            super().__init__(model, optim.SGD(model.parameters(), self.lr), nn.CrossEntropyLoss(), progress=False)
+
+    assert Early(linear()).fit(LOADER, epochs=1)["loss"] == plain_trainer().fit(LOADER, epochs=1)["loss"]
+
+
+def test_a_trainer_frees_its_model_without_the_garbage_collector(tmp_path):
+    gc.disable()
+    try:
+        trainer = plain_trainer(callbacks=[EMA(), BestModel()], metrics=[F1], checkpoint_dir=tmp_path)
+        trainer.fit(LOADER, LOADER, epochs=1)
+        model = weakref.ref(trainer.model)
+        del trainer
+        assert model() is None
+    finally:
+        gc.enable()
+
+
 def test_a_batch_sampler_is_told_the_epoch():
     class Told(list):
         def set_epoch(self, epoch):
@@ -207,6 +251,11 @@ def test_predict_keeps_the_structure(size):
     assert (found["pair"][1].tolist(), found["maps"][1].tolist()) == (ROWS.sum(1).tolist(), (-ROWS).tolist())
     assert [each["box"].tolist() for each in found["boxes"]] == ROWS.tolist()
     np.testing.assert_array_equal(found["np"], ROWS.numpy())
+
+
+def test_predict_joins_a_dataclass():
+    kind = dataclasses.make_dataclass("Output", ["logits"])
+    assert predict(kind).logits.tolist() == ROWS.tolist()
 
 
 def test_predict_does_not_join_time_major_outputs_along_time():
