@@ -96,6 +96,55 @@ def test_dcgan(run, tmp_path):
     assert size_of(tmp_path / "out" / "samples.png") == (482, 182)
 
 
+def test_finetune_learns_and_labels_new_photos(run, tmp_path):
+    pytest.importorskip("matplotlib")
+    microdl.manual_seed(0)
+    microdl.save(microdl.vision.models.resnet18().state_dict(), tmp_path / "start.safetensors")
+    colours = {"$sky^$": "blue", "rose": "red"}
+    write(
+        tmp_path / "mine",
+        {
+            f"{name}/{n}.JPG": Image.new("RGB", (40 + 9 * n, 90), colour)
+            for name, colour in colours.items()
+            for n in range(5)
+        },
+    )
+    write(tmp_path, {"new/a.png": Image.new("RGB", (50, 70), "red"), "b.png": Image.new("RGB", (99, 40), "blue")})
+    lines = run("finetune.py", "mine --weights start.safetensors --size 33 --epochs 8 --out out")
+    assert accuracy(lines) == 100 and size_of(tmp_path / "out/confusion.png") and size_of(tmp_path / "out/mistakes.png")
+    labelled = [line.split("\t")[:2] for line in run("finetune.py", "--predict new b.png --out out")]
+    assert labelled == [[str(Path("new/a.png")), "rose"], ["b.png", "$sky^$"]]
+    with pytest.raises(SystemExit, match=r"classifier\.safetensors"):
+        run("finetune.py", "--predict new")
+
+
+def test_segment2d_exports_for_any_size(run, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    pytest.importorskip("onnx")
+    lines = run("segment2d.py", "--pictures 10 --size 24 --width 2 --epochs 3")
+    assert re.fullmatch(r"held-out IoU: 0\.\d{3}", lines[-1]) and size_of(tmp_path / "masks.png") == (54, 80)
+    unet = runpy.run_path(str(EXAMPLES / "segment2d.py"))["UNet"]
+    model = microdl.nn.Sequential(unet(3, 2, depth=3), microdl.nn.Conv2d(2, 3, 1)).eval()
+    model.load_state_dict(microdl.load(tmp_path / "unet.safetensors")["model"])
+    session = onnxruntime.InferenceSession(tmp_path / "unet.onnx")
+    for pictures in (microdl.rand(1, 3, 37, 50), microdl.rand(3, 3, 16, 9)):
+        [scores] = session.run(None, {"input": pictures.numpy()})
+        np.testing.assert_allclose(scores, model(pictures).detach().numpy(), atol=1e-4)
+
+
+def test_segment2d_learns_from_folders_of_pictures_and_masks(run, tmp_path):
+    pytest.importorskip("onnx")
+    for number in range(10):
+        mask = np.zeros((30, 40 + number), np.uint8)
+        mask[5:25, number : number + 20] = 255
+        picture = Image.fromarray(mask).convert("RGB")
+        write(tmp_path / "mine", {f"images/{number}.jpg": picture, f"masks/{number}_mask.png": Image.fromarray(mask)})
+    assert float(run("segment2d.py", "--data mine --size 16 --width 4 --epochs 30")[-1].split()[-1]) > 0.8
+    (tmp_path / "mine/masks/3_mask.png").unlink()
+    with pytest.raises(SystemExit, match=r"no mask for .*3\.jpg"):
+        run("segment2d.py", "--data mine")
+
+
 def test_segment3d(run, tmp_path):
     lines = run("segment3d.py", "--volumes 4 --width 2 --epochs 2")
     first, second = (float(re.search(r" loss (\S+)", line)[1]) for line in lines[:2])
