@@ -1,8 +1,9 @@
 """A stand-in for CuPy, on NumPy's arithmetic but with CuPy's restrictions.
 
 It has only the functions and parameters listed here, which test_cuda_stand_in.py compares with the real CuPy's. Its
-arrays refuse to mix with NumPy's, computed results are in C order, indices wrap, fresh memory holds NaNs, and failed
-factorizations are silent. `traffic` counts the copies to and from the host.
+arrays refuse to mix with NumPy's, computed results are in C order, indices wrap, fresh memory holds NaNs, failed
+factorizations are silent, and `//` and `%` of floats start from the rounded quotient. `traffic` counts the copies to
+and from the host.
 """
 
 import collections
@@ -164,6 +165,23 @@ def offer(function, parameters, order="C", on_array=True):
     return offered
 
 
+def floor_divide(x, y, out=None):
+    return (
+        np.floor(np.true_divide(x, y), out=out) if np.result_type(x, y).kind == "f" else np.floor_divide(x, y, out=out)
+    )
+
+
+def remainder(x, y, out=None):
+    return (
+        np.subtract(x, floor_divide(x, y) * y, out=out)
+        if np.result_type(x, y).kind == "f"
+        else np.remainder(x, y, out=out)
+    )
+
+
+ROUGH = {"floor_divide": floor_divide, "floordiv": floor_divide, "remainder": remainder, "mod": remainder}
+
+
 def ufunc(function):
     def offered(*args, out=None):
         assert not any(getattr(each, "dtype", None) == "bfloat16" for each in args), "few of CuPy's ufuncs take it"
@@ -276,7 +294,7 @@ def _give_methods():
         for name, parameters in table.items():
             setattr(ndarray, name, offer(getattr(np.ndarray, name), f"self, {parameters}", order))
     for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor", "rshift"):
-        forward = ufunc(getattr(operator, f"__{name}__"))
+        forward = ufunc(ROUGH.get(name, getattr(operator, f"__{name}__")))
         setattr(ndarray, f"__{name}__", forward)
         setattr(ndarray, f"__r{name}__", lambda self, other, forward=forward: forward(other, self))
     for name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "invert"):
@@ -286,7 +304,7 @@ def _give_methods():
 
 def _offered():
     """Everything, by its full name."""
-    names = {f"cupy.{name}": ufunc(getattr(np, name)) for name in UFUNCS}
+    names = {f"cupy.{name}": ufunc(ROUGH.get(name, getattr(np, name))) for name in UFUNCS}
     names["cupy.add"].at = add_at
     names |= {f"cupyx.scipy.special.{name}": ufunc(getattr(scipy.special, name)) for name in SPECIAL}
     for table, *options in ((FUNCTIONS, "C"), (VIEWS, None), (CONSTRUCTORS, "C", False)):

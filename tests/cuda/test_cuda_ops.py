@@ -1,10 +1,13 @@
 """The op table on "cuda", and the native kernels at sizes that the table does not reach."""
 
+import importlib
+
 import numpy as np
 import pytest
 
 import microdl
 import microdl.nn.functional as F
+from microdl._kernels.cuda import division
 from tests.ops import test_table
 from tests.ops.test_table import assert_close, values
 
@@ -12,6 +15,16 @@ from tests.ops.test_table import assert_close, values
 test_cuda_value = test_table.test_value
 test_cuda_16_bit_value = test_table.test_16_bit_value
 test_cuda_reverse_mode = test_table.test_reverse_mode
+
+
+@pytest.mark.parametrize("name", ["floor_divide", "remainder"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_cuda_division_of_floats_is_pythons(device, name, dtype):
+    cupy, numbers = importlib.import_module("cupy"), np.array([1, 0.1, -0.1, -7, 0.7, 3e4, 0, np.inf, np.nan], dtype)
+    with np.errstate(all="ignore"):
+        for x, y in (numbers[:, None], numbers), (numbers, 0.1), (-1.0, numbers):
+            found = getattr(division, name)(cupy, *(cupy.asarray(each) if np.ndim(each) else each for each in (x, y)))
+            np.testing.assert_array_equal(found.get(), getattr(np, name)(x, y), strict=True)
 
 
 def assert_same_on_both(function, *arrays, tolerance=1e-6):
