@@ -38,6 +38,7 @@ LONGEST_ROW, LONGEST_STRIDE = MOST_TAPS, MOST_STRIDE
 cdef Index ITEM = 4  # bytes in a float32
 cdef Index SEGMENT = 64  # positions, for each grid that dilation makes
 cdef Index BLOCK_BYTES = 16 << 10  # of the target
+cdef Index ROUND_ADDITIONS = 1024
 
 
 cdef struct Phase:  # as in correlation.py
@@ -77,6 +78,8 @@ cdef class Depthwise(Plan):
         self.segments = self.batch * depth.positions * height.positions * self.row_segments
         self.block_segments = ceil_div(BLOCK_BYTES, self.segment * phases * self.groups * ITEM)
         self.blocks = ceil_div(self.segments, self.block_segments)
+        additions = self.block_segments * phases * ceil_div(self.segment, 8)  # to each of the sums, in a block
+        self.round_blocks = max(min(self.round_blocks, ceil_div(ROUND_ADDITIONS, additions)), 1)
         rows_ahead = depth.reach * height.positions + height.reach
         self.lead = 1 + ceil_div(min(rows_ahead * self.row_segments, self.segments), self.block_segments)
 

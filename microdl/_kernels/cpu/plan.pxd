@@ -45,7 +45,7 @@ cdef class Plan:
     cdef bint is_backward, for_weight
     cdef Index item, batch, groups, inputs, outputs, taps
     cdef Index[4] source_steps, target_steps, tap_steps
-    cdef Index width, span, panels, blocks, lead, load_parts, slice_inputs
+    cdef Index width, span, panels, blocks, lead, load_parts, slice_inputs, round_blocks
     cdef Index loaded_bytes, filter_bytes, scratch_bytes
     cdef list tables
 

@@ -37,6 +37,7 @@ cdef class Plan:
         self.taps, self.slice_inputs, self.tables = correlation.taps, self.inputs, []
         self.source_steps[3], self.target_steps[3] = self.groups * self.inputs * item, self.groups * self.outputs * item
         self.tap_steps[3] = 1
+        self.round_blocks = 256  # summed in a row, on average: it bounds a weight gradient's rounding error
         for index in (2, 1, 0):  # steps are those of (batch, depth, height, width)
             self.source_steps[index] = self.source_steps[index + 1] * axes[index].source_size
             self.target_steps[index] = self.target_steps[index + 1] * axes[index].target_size

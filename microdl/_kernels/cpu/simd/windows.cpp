@@ -101,7 +101,7 @@ void with_taps(const Line* line) { (line->wide ? Wide : Narrow)(line); }
 
 const WindowKernels window_kernels = {
     sum_line<WeightedSum>, with_taps<fold_line<Maximum<unsigned char>>, fold_line<Maximum<int>>>,
-    with_taps<fold_line<Spread<unsigned char>>, fold_line<Long<Spread<int>>>>,
+    with_taps<sum_line<Spread<unsigned char>>, sum_line<Spread<int>>>,
 };
 
 }  // namespace ISA
