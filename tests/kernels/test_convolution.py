@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from microdl._kernels.cpu import KERNELS, conv_algorithm, convolution, runtime
-from microdl._kernels.cpu.convolution import PASSES, build, choices
+from microdl._kernels.cpu.convolution import PASSES, _find_recipe, build, choices
 from microdl._kernels.cpu.tiling import tilings
 from microdl._kernels.geometry import ConvGeometry
 from microdl.backends.cpu import force_direct
@@ -17,19 +17,26 @@ EXAMPLES = int(os.environ.get("MICRODL_TEST_EXAMPLES", 40))
 BOUND = {np.float32: 2e-5, np.float64: 1e-13}
 
 
-def run(pass_name, x, weight, grad, geometry, bias=None):
+def run(pass_name, x, weight, grad, geometry, bias=None, kernels=KERNELS):
     if pass_name == "weight_grad":
-        return KERNELS["conv_weight_grad"](x, grad, geometry)
+        return kernels["conv_weight_grad"](x, grad, geometry)
     if pass_name == "input_grad":
-        return KERNELS["conv_input_grad"](grad, weight, bias, geometry)
-    return KERNELS["conv"](x, weight, bias, geometry)
+        return kernels["conv_input_grad"](grad, weight, bias, geometry)
+    return kernels["conv"](x, weight, bias, geometry)
 
 
-def run_choice(choice, pass_name, *arguments):
-    """Runs a pass with the given algorithm on all threads. Falling back to another is an error."""
-    recipe = build(choice._replace(cost=np.inf), arguments[0].itemsize, pass_name)
-    with mock.patch.object(convolution, "_find_recipe", side_effect=[recipe]):
-        return run(pass_name, *arguments)
+def start_with(choice, pass_name, *arguments):
+    """Runs a pass with the given algorithm on all threads, and tells whether it had to start again directly."""
+    item = arguments[0].itemsize
+    recipes = build(choice._replace(cost=np.inf), item, pass_name), _find_recipe(arguments[3], item, pass_name, True)
+    with mock.patch.object(convolution, "_find_recipe", side_effect=recipes) as find:
+        return run(pass_name, *arguments, kernels=vars(convolution)), find.call_count > 1
+
+
+def run_choice(*arguments):
+    result, restarted = start_with(*arguments)
+    assert not restarted
+    return result
 
 
 def with_random_tiles(rng, choice):
@@ -48,7 +55,7 @@ def with_random_tiles(rng, choice):
 @pytest.mark.parametrize("dtype", BOUND)
 def test_every_algorithm_agrees_with_the_oracle_on_random_geometries(isa, dtype):
     rng = np.random.default_rng(runtime.INSTRUCTION_SETS.index(isa))
-    seen = set()
+    seen, restarts = set(), 0
     for _ in range(EXAMPLES):
         geometry = random_geometry(rng)
         arrays = operands(rng, geometry, dtype)
@@ -64,9 +71,11 @@ def test_every_algorithm_agrees_with_the_oracle_on_random_geometries(isa, dtype)
             options = choices(geometry, actual.itemsize, pass_name)
             for choice in options + [with_random_tiles(rng, choice) for choice in options if choice.phases]:
                 actual.fill(np.nan)  # its memory may come back from the pool
-                actual = run_choice(choice, pass_name, *arrays, geometry, bias)
+                actual, restarted = start_with(choice, pass_name, *arrays, geometry, bias)
+                restarts += restarted  # a tap that meets little but padding can look like an outlier's neighbour
                 assert relative_error(actual, expected) <= BOUND[dtype], (geometry, pass_name, choice)
                 seen.add(choice.name.split()[0])
+    assert restarts <= EXAMPLES / 5
     seen.discard("direct-depthwise")  # few of these geometries suit it, so it has a test of its own
     assert seen == {"direct", "direct-lanewise", "direct-dot"} | ({"winograd"} if dtype is np.float32 else set())
 
@@ -175,6 +184,22 @@ def test_results_repeat_bit_for_bit(threads, groups):
     arrays = operands(np.random.default_rng(0), geometry)
     for pass_name in PASSES:
         assert len({run(pass_name, *arrays, geometry).tobytes() for _ in range(5)}) == 1
+
+
+def test_on_request_the_bits_do_not_depend_on_the_threads(monkeypatch):
+    monkeypatch.setattr(convolution, "same_bits", True)
+    others = [
+        geometry_of((1, 300, 7, 7), (260, 300, 3, 3), padding=1),
+        geometry_of((6, 3, 32, 32), (16, 3, 3, 3), padding=1),
+        geometry_of((6, 32, 28, 28), (32, 1, 3, 3), stride=2, groups=32),
+        geometry_of((6, 32, 16, 16), (48, 32, 1, 1)),
+    ]
+    for geometry, pass_name in itertools.product([*WINOGRAD_LAYERS.values(), *others], PASSES):
+        arrays, results = operands(np.random.default_rng(0), geometry), set()
+        for threads in (1, 2, 3, 16):
+            runtime.set_num_threads(threads)
+            results.add(run(pass_name, *arrays, geometry).tobytes())
+        assert len(results) == 1, (geometry, pass_name)
 
 
 def test_python_threads_can_share_a_plan():

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from microdl._kernels.cpu import convolution, runtime
-from microdl._kernels.cpu.convolution import PASSES, build, choices
+from microdl._kernels.cpu.convolution import PASSES, choices
 from tests.kernels.conv_oracle import geometry_of, operands, oracle, random_geometry
-from tests.kernels.test_convolution import EXAMPLES, run, with_random_tiles
+from tests.kernels.test_convolution import EXAMPLES, start_with, with_random_tiles
 
 LAYERS = {
     "3x3": geometry_of((2, 24, 19, 22), (37, 24, 3, 3), padding=1),
@@ -20,14 +20,6 @@ LAYERS = {
 }
 
 
-def by_winograd(choice, pass_name, *arguments):
-    """Runs a pass that starts with the given tiles, and tells whether it then had to start again."""
-    geometry = arguments[3]
-    recipes = build(choice._replace(cost=np.inf), 4, pass_name), convolution._find_recipe(geometry, 4, pass_name, True)
-    with mock.patch.object(convolution, "_find_recipe", side_effect=recipes) as find:
-        return run(pass_name, *arguments), find.call_count > 1
-
-
 def check(arrays, geometry, passes=PASSES, tiles=lambda choice: choice, tolerance=1e-3):
     """Each result must be right to a share of the norm of its own terms, and so exact if they are all zero."""
     expected = oracle(*arrays, geometry)
@@ -36,7 +28,7 @@ def check(arrays, geometry, passes=PASSES, tiles=lambda choice: choice, toleranc
     for name in passes:
         for choice in choices(geometry, 4, name):
             if choice.phases:
-                actual, _ = by_winograd(tiles(choice), name, *arrays, geometry)
+                actual, _ = start_with(tiles(choice), name, *arrays, geometry)
                 wrong = ~(abs(actual - expected[name]) <= tolerance * np.sqrt(squares[name]))
                 assert not wrong.any(), (name, geometry, actual[wrong][:3], expected[name][wrong][:3], wrong.sum())
                 checked += 1
@@ -107,7 +99,7 @@ def test_a_blank_window_gives_the_bias_itself(isa):
     x[..., 5:11, 5:11] = -0.0
     bias = weight[:, 0, 0, 0] / 1000
     (choice,) = (choice for choice in choices(geometry, 4, "forward") if choice.phases)
-    y, _ = by_winograd(choice, "forward", x * x, np.exp(weight), grad, geometry, bias)
+    y, _ = start_with(choice, "forward", x * x, np.exp(weight), grad, geometry, bias)
     assert (y[..., 6:10, 6:10] == bias[:, None, None]).all()
 
 
@@ -119,5 +111,5 @@ def test_ordinary_data_is_not_done_twice(name, isa):
     with mock.patch.object(convolution, "_mender", wraps=convolution._mender) as mender:
         for pass_name in PASSES:
             for choice in choices(geometry, 4, pass_name):
-                assert not by_winograd(choice, pass_name, np.maximum(x, 0), weight, grad, geometry)[1]
+                assert not start_with(choice, pass_name, np.maximum(x, 0), weight, grad, geometry)[1]
     assert sum(call.args[1] for call in mender.call_args_list) <= grad[:, 0].size / 50

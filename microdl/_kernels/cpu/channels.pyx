@@ -13,8 +13,8 @@ from microdl._kernels.cpu.walk cimport (
     ITEM, PIXELS, ROWS, Index, by_name, dense, empty_floats, floats, is_floats, is_writable, orders_of,
 )
 
+from microdl._kernels.cpu.matrices import matmul
 from microdl._kernels.cpu.pointwise import KERNELS as POINTWISE
-from microdl._kernels.cpu.product import matmul
 from microdl._kernels.cpu.rows import sum_rows
 
 cnp.import_array()

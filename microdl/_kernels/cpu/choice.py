@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from microdl._kernels.cpu.correlation import Axis, Correlation
 from microdl._kernels.cpu.depthwise import LONGEST_ROW, LONGEST_STRIDE
-from microdl._kernels.cpu.tiling import ERROR_GAIN, Tiling, rounding, tilings
+from microdl._kernels.cpu.tiling import ERROR_GAIN, LEAST_TILES, Tiling, rounding, tilings
 
 MOVE = 3.0  # to load a vector and store it elsewhere
 PACK = 4.0  # to transpose one vector of a filter
@@ -18,6 +18,9 @@ PRODUCT = 6.0  # to start and store one vector of sums in the micro-kernel
 RAGGED = 1.7  # how much slower a transform is on channels that fill no whole vectors
 STRIP = 400.0  # to set up the transforms of a row of tiles
 LAUNCH = 20_000.0  # Winograd's extra set-up; it also keeps toy examples exact
+CACHE_BYTES = 3 << 19  # processors with 16 lanes have a second-level cache of about this size, and a slow third
+SPILL = 40.0  # there, to fetch a vector that has left it
+REVIEW = 0.8  # how much slower a pass is at MAX_ERROR, as so many of its results are then in doubt
 MAX_ERROR = 1e-5  # the estimated relative error allowed to a tiling: half of what is promised
 MAX_FILTER_BYTES = 1 << 28  # of transformed filters
 
@@ -131,4 +134,9 @@ def _winograd_cost(phase: Correlation, option: tuple[Tiling, ...], lanes: int, f
     strips = STRIP * (parts + panels) / min(width.tiles_per_grid, 4)
     filters = vectors * phase.inputs * (PACK * phase.taps + 1.5 * parts * sweeps(height.taps, width.taps))
     tiles = phase.batch * depth.tiles * height.tiles * width.tiles
-    return LAUNCH + filters + tiles * (source + target + stores + strips)
+    cost = LAUNCH + filters + tiles * (source + target + stores + strips)
+    if lanes == 16:
+        tile_vectors = points * (parts * math.ceil(phase.groups * phase.inputs / lanes) + vectors)
+        spilt = min(max((filter_bytes + LEAST_TILES * tile_vectors * 64) / CACHE_BYTES - 0.5, 0), 1)
+        cost += spilt * SPILL * (tiles * tile_vectors + filter_bytes / 64 * max(tiles / (4 * LEAST_TILES), 1) / 2)
+    return cost * (1 + REVIEW * (error / MAX_ERROR) ** 3)

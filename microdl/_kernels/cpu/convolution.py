@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from microdl._kernels.cpu import runtime, schedule, walk
-from microdl._kernels.cpu.choice import Choice, depthwise_choices, direct_choices, winograd_choices
+from microdl._kernels.cpu.choice import LAUNCH, Choice, depthwise_choices, direct_choices, winograd_choices
 from microdl._kernels.cpu.correlation import Correlation, correlate
 from microdl._kernels.cpu.depthwise import Depthwise
 from microdl._kernels.cpu.direct import Direct
@@ -21,8 +21,10 @@ from microdl._kernels.geometry import ConvGeometry
 PASSES = ("forward", "input_grad", "weight_grad")
 _TYPES = (np.dtype(np.float32), np.dtype(np.float64))
 _MENDED_PIXELS = 512  # at a time
+_STANDARD_THREADS = 16  # with `same_bits`, work is cut up for this many, however many then run it
 
 force_direct = False  # set through microdl.backends.cpu
+same_bits = False  # on any number of threads; set through microdl.use_deterministic_algorithms
 
 
 class Recipe(NamedTuple):
@@ -112,7 +114,7 @@ def _write_pixels(
     for start in range(0, len(spoilt), _MENDED_PIXELS):
         pixels = spoilt[start : start + _MENDED_PIXELS]
         count = 1 << (len(pixels) - 1).bit_length()  # so that a few plans serve
-        mender, size = _mender(plan.stencil.correlation, count, runtime.get_num_threads(), runtime.get_isa())
+        mender, size = _mender(plan.stencil.correlation, count, *_machine())
         windows, mended = empty((count, size), target.dtype), empty((count, target.shape[1]), target.dtype)
         review.gather(pixels, windows)
         schedule.correlate(mender, windows, weight, bias, mended)
@@ -142,7 +144,12 @@ def _dense(array: np.ndarray, shape: tuple[int, ...], dtype: np.dtype[Any], chan
 
 
 def _find_recipe(geometry: ConvGeometry, item: int, pass_name: str, direct: bool) -> Recipe:
-    return _best_recipe(geometry, item, pass_name, direct, runtime.get_num_threads(), runtime.get_isa())
+    return _best_recipe(geometry, item, pass_name, direct, *_machine())
+
+
+def _machine() -> tuple[object, ...]:
+    """What a plan depends on, apart from the shapes."""
+    return same_bits, runtime.get_num_threads(), runtime.get_isa()
 
 
 @lru_cache(maxsize=1024)  # a plan holds a few kilobytes of tables and no data
@@ -169,6 +176,8 @@ def choices(geometry: ConvGeometry, item: int, pass_name: str, direct: bool = Fa
 def build(choice: Choice, item: int, pass_name: str) -> Recipe:
     """Makes the plans for a choice."""
     for_weight, threads = pass_name == "weight_grad", runtime.threads_for(choice.cost)
+    if same_bits:
+        threads = _STANDARD_THREADS if choice.cost > 10 * LAUNCH else 1
     plans: list[Plan]
     if choice.phases:
         plans = [Winograd(phase, tilings, threads, for_weight) for phase, tilings in choice.phases]

@@ -15,6 +15,3 @@ cdef const Kernels* kernels_for(Index itemsize) noexcept nogil:
 def vector_shape(itemsize):
     """The elements in a vector, and the columns in a panel of the micro-kernel."""
     return kernels_for(itemsize).lanes, kernels_for(itemsize).panel
-
-
-from microdl._kernels.cpu.matrices import matmul  # no-cython-lint

@@ -6,16 +6,16 @@ thread that uses it. With many blocks the filters are shared; with a single bloc
 
 cimport cython
 cimport numpy as cnp
+from libc.math cimport INFINITY
 
 from microdl._kernels.cpu.plan cimport Plan, Work
 from microdl._kernels.cpu.pool cimport Block, take
 from microdl._kernels.cpu.product cimport Index, Matrix
-from microdl._kernels.cpu.runtime cimport Job, ceil_div
+from microdl._kernels.cpu.runtime cimport Job, ceil_div, threads_for
 
 cnp.import_array()
 
 cdef Index TASKS_EACH = 12  # several tasks to a thread let a quick thread make up for a slow one
-cdef Index ROUND = 256  # blocks summed in a row, on average: it bounds a weight gradient's rounding error
 cdef Index SUM_STRETCH = 1 << 15  # bytes
 cdef Index SUMS_BYTES = 1 << 26  # the most memory spent on giving threads weight gradients of their own
 
@@ -59,7 +59,8 @@ cdef class Pass(Job):
     cdef int run_stage(self, Stage stage, Index tasks) except -1:
         cdef Index own_bytes = self.plan.loaded_bytes if self.operands.filters else self.plan.filter_bytes
         self.stage, self.tasks = stage, tasks
-        return self.launch(tasks, self.plan.threads, self.plan.scratch_bytes + own_bytes)
+        cdef int threads = threads_for(INFINITY) if self.plan.threads > 1 else 1  # however many the plan is cut for
+        return self.launch(tasks, threads, self.plan.scratch_bytes + own_bytes)
 
     cdef void task(self, Py_ssize_t index, char* scratch) noexcept nogil:
         cdef Work work = self.operands
@@ -184,7 +185,7 @@ cdef class ByShares(OverBlocks):
         cdef Block shared = take(self.shares * self.share_bytes)
         self.operands.filters = shared.data
         while self.first_block < plan.blocks:
-            self.block_count = min(plan.blocks - self.first_block, self.shares * ROUND)
+            self.block_count = min(plan.blocks - self.first_block, self.shares * plan.round_blocks)
             self.shares = min(self.shares, self.block_count)
             self.run_stage(<Stage>OverBlocks.run_blocks, self.shares * self.splits)
             if self.shares > 1:

@@ -20,11 +20,10 @@ import itertools
 
 import numpy as np
 
-from microdl._kernels.cpu.tiling import noise
+from microdl._kernels.cpu.tiling import LEAST_TILES, noise
 
 cdef Index ITEM = 4  # bytes in a float32
 cdef Index BLOCK_BYTES = 256 << 10  # a block's points stay in the second-level cache
-cdef Index LEAST_TILES = 24  # in a block, to pay for reading the filters
 cdef Index MOST_TILES = 256
 cdef Index MOST_INPUTS = 256  # in a slice, so that a thread's own filters stay near it
 cdef Index FILTER_CHANNELS = 16  # transformed at a time
@@ -124,22 +123,28 @@ cdef class Winograd(Plan):
         self.strip_at = self.runs_at + table_bytes
         self.scratch_bytes = self.strip_at + round_up(self.transformer.scratch_bytes, 64)
 
-    cdef void choose_block(self) noexcept:
+    cdef int choose_block(self) except -1:
         cdef Index source_bytes = spread(self.parts * round_up(self.groups * self.inputs, self.kernels.lanes) * ITEM)
         cdef Index wanted = max(LEAST_TILES, BLOCK_BYTES // (self.points * (source_bytes + self.row_bytes)) // 6 * 6)
         cdef Index panel_bytes = self.points * self.parts * self.inputs * self.row_bytes
-        if self.panels * panel_bytes > (1 if self.for_weight else 16) * BLOCK_BYTES:
+        cdef Index near_bytes = (1 if self.for_weight else 6 if self.kernels.lanes == 16 else 16) * BLOCK_BYTES
+        if self.panels * panel_bytes > near_bytes:
             wanted = max(wanted, 2 * LEAST_TILES)  # each block goes through all the filters, and these are far away
         cdef Index fewer_than_filters = min(self.outputs, MOST_TILES)  # so the source is the cheaper one to share
-        if self.tiles <= max(2 * wanted, fewer_than_filters) and self.panels >= 2 * self.threads:
+        cdef Index enough_panels = min(2 * self.threads, max(self.threads // 2, 4))
+        self.blocks = ceil_div(self.tiles, wanted)
+        if self.tiles <= max(2 * wanted, fewer_than_filters) and self.panels >= enough_panels:
             self.blocks = 1
+        elif self.blocks < self.threads:  # smaller blocks would not pay for reading the filters, so share out panels
+            self.blocks = max(self.blocks, min(self.threads, 2), ceil_div(self.threads, self.panels))
         else:
-            self.blocks = round_up(ceil_div(self.tiles, wanted), self.threads)
+            self.blocks = round_up(self.blocks, self.threads)
         self.block_tiles = min(self.tiles, round_up(ceil_div(self.tiles, self.blocks), 2))
         self.blocks = ceil_div(self.tiles, self.block_tiles)
         self.load_parts = min(self.tiles, 4 * self.threads) if self.blocks == 1 and self.threads > 1 else 1
         cdef Index band = self.axes[2].tiles * (self.axes[1].tiles if self.axes[0].outputs > 1 else 1)
         self.lead = 1 + band // self.block_tiles
+        return 0
 
     # Where the strips of the source, the target and the filters are.
 
