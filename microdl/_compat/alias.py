@@ -42,7 +42,7 @@ def as_torch() -> None:
             del sys.modules[package]
     real = spec is not None and spec.origin is not None and not Path(spec.origin).is_relative_to(_ENTRANCES)
     _Finder.packages = ["torch"] if real else ["torch", "torchvision"]
-    sys.meta_path.insert(0, _Finder)  # type: ignore[arg-type]
+    sys.meta_path.insert(0, _Finder)
     _dtype.prefix = "torch"
 
     # A child inherits one of these two paths, and finds on it a `torch` that calls this function.

@@ -181,7 +181,10 @@ _ADDED: dict[str, dict[Any, str]] = {
     "torch.utils.cpp_extension": {_custom: "load load_inline CppExtension CUDAExtension", _none: "CUDA_HOME"},
     "torch._C": {
         "_compat.extensions": "DispatchKey DispatchKeySet",
-        "_compat.small": "DisableTorchFunctionSubclass",
+        "_ops.publishing": (
+            "DisableTorchFunction=without_overrides DisableTorchFunctionSubclass=without_overrides "
+            "_disabled_torch_function_impl=no_override"
+        ),
         _false: "_are_functorch_transforms_active",
         constant(type): "_TensorMeta",
         _torch: "_VariableFunctionsClass",  # where pickles find `torch.tanh`
@@ -200,6 +203,11 @@ _ADDED: dict[str, dict[Any, str]] = {
             *(f"_size_{rank}_t=size_t" for rank in ("any", 1, 2, 3, 4, 5, 6, "any_opt", "2_opt", "3_opt")),
             *(f"_ratio_{rank}_t=ratio_t" for rank in ("any", 2, 3)),
         ]),
+    },
+    "torch.overrides": {
+        "_ops.publishing": "handle_torch_function has_torch_function",
+        "_compat.small": "has_torch_function_unary=has_torch_function_variadic has_torch_function_variadic",
+        _modes: "TorchFunctionMode",
     },
     "torch.types": {"_compat.small": "Device Number _size=Shape", "": "_device=device _dtype=dtype"},
     "torch.nn.parameter": {_false: "is_lazy", _lazy: "UninitializedParameter UninitializedBuffer"},
@@ -250,7 +258,6 @@ _ADDED: dict[str, dict[Any, str]] = {
     "torch.distributed.optim": {_sharded: "ZeroRedundancyOptimizer"},
     "torch.distributed.tensor": {_sharded: "DTensor"},
     "torch.distributions": {unsupported("it has only the commonest distributions"): "LogisticNormal"},
-    "torch.overrides": {_modes: "TorchFunctionMode"},
     "torch.utils.flop_counter": {unsupported("use microdl.summary"): "FlopCounterMode"},
     "torch.nn.utils.prune": {
         unsupported("multiply the weight by a mask, with nn.utils.parametrize"): (

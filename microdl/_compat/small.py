@@ -4,7 +4,7 @@ import contextlib
 import os
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Dict, Final, List, Optional, Tuple, Union  # noqa: F401, UP035
+from typing import Any, Dict, Final, List, Optional, Self, Tuple, Union  # noqa: F401, UP035
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from microdl import Tensor, nn
 from microdl._compat.version import VERSIONS, TorchVersion
 from microdl._device import DeviceLike
 from microdl._ops.copying import parse_destination
+from microdl._ops.publishing import has_torch_function
 from microdl._tree import leaves_of, matching_leaves
 
 torch_version, torchvision_version = TorchVersion(VERSIONS["torch"]), VERSIONS["torchvision"]
@@ -21,7 +22,6 @@ torch_version, torchvision_version = TorchVersion(VERSIONS["torch"]), VERSIONS["
 size_t, ratio_t = int | tuple[int, ...], float | tuple[float, ...]
 Device, Number, Shape = DeviceLike | None, int | float | bool, Sequence[int]
 BroadcastingList1 = BroadcastingList2 = BroadcastingList3 = list
-DisableTorchFunctionSubclass = contextlib.nullcontext
 
 
 class ScriptModule(nn.Module):
@@ -55,6 +55,11 @@ def is_instance(obj: Any, target_type: Any) -> bool:
         return len(obj) == len(parts) and all(map(is_instance, obj, parts))
     values = obj.values() if origin is dict else ()
     return all(is_instance(each, parts[0]) for each in obj) and all(is_instance(each, parts[1]) for each in values)
+
+
+def has_torch_function_variadic(*args: Any) -> bool:
+    """Whether some of these would take over a call."""
+    return has_torch_function(args)
 
 
 def _assert(condition: Any, message: str) -> None:
@@ -104,12 +109,22 @@ def asarray(obj: Any, *, dtype: Any = None, device: DeviceLike | None = None, co
 
 
 class UntypedStorage:
-    """Only what the safetensors package calls."""
+    """A file's bytes, mapped into memory: only what the safetensors package calls."""
 
-    @staticmethod
-    def from_file(filename: str | os.PathLike[str], shared: bool = False, nbytes: int = 0) -> memoryview:
-        """The file's bytes, mapped into memory. Unless `shared`, writes do not reach the file."""
-        return np.memmap(filename, np.uint8, "r+" if shared else "c", shape=(nbytes,)).data
+    def __init__(self, data: memoryview) -> None:
+        self._data = data
+
+    @classmethod
+    def from_file(cls, filename: str | os.PathLike[str], shared: bool = False, nbytes: int = 0) -> Self:
+        """Unless `shared`, writes do not reach the file."""
+        return cls(np.memmap(filename, np.uint8, "r+" if shared else "c", shape=(nbytes,)).data)
+
+    def untyped(self) -> Self:
+        """Itself."""
+        return self
+
+    def __getitem__(self, part: slice) -> memoryview:
+        return self._data[part]
 
 
 def _parse_to(*args: Any, non_blocking: bool = False, memory_format: Any = None, **named: Any) -> tuple[Any, ...]:

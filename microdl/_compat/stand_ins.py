@@ -15,7 +15,7 @@ def constant(value: Any) -> Maker:
 
 def choices(names: str) -> Maker:
     """An enumeration, whose members equal their names in lower case."""
-    return lambda path: _named(path, enum.StrEnum("Choices", names))  # type: ignore[misc]
+    return lambda path: _named(path, enum.StrEnum("Choices", names))
 
 
 def answers(value: Any) -> Maker:

@@ -14,7 +14,7 @@ from microdl.ir import Graph, TensorSpec
 from microdl.onnx._builder import OnnxExporterError
 from microdl.onnx._sizes import number
 
-_COPIES = ("clone", "detach", "pack")
+_COPIES = ("clone", "detach")
 
 
 def _whole(shape: Shape) -> tuple[tuple[int, int, int], ...]:

@@ -134,7 +134,6 @@ def test_code_in_a_file_runs_only_when_asked_for(as_torch):
     """)
 
 
-@pytest.mark.skipif(not hasattr(microdl.Tensor, "untyped_storage"), reason="needs storages")
 def test_safetensors(as_torch):
     as_torch("""
         import microdl, safetensors, torch
