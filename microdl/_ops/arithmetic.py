@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from microdl._engine import is_tensor, pointwise, relaid, result_type
 from microdl._errors import ShapeError
+from microdl._kernels import division
 from microdl._ops.conventions import binary, flat, scalar_may_lead, unary
 
 if TYPE_CHECKING:
@@ -43,7 +46,10 @@ _round = pointwise("round", lambda xp, input, decimals: xp.round(input, decimals
 
 def _dividing(ufunc: str) -> Any:
     def kernel(xp: Any, input: Any, other: Any) -> Any:
-        if xp.result_type(input, other).kind != "f" and not xp.all(xp.asarray(other)):
+        if xp.result_type(input, other).kind == "f":
+            if xp is not np and ufunc != "fmod":
+                return getattr(division, ufunc)(xp, input, other)
+        elif not xp.all(xp.asarray(other)):
             raise ZeroDivisionError(f"{ufunc} of integers needs a divisor with no zeros")
         return getattr(xp, ufunc)(input, other)
 

@@ -32,7 +32,11 @@ def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
 
 def _extreme_kernel(xp: Any, input: Array, values: Array, axis: int, index: Array, largest: bool) -> Array:
     result = input.astype("int32" if input.itemsize < 4 else input.dtype)  # a GPU has no narrower atomic operations
-    (xp.maximum if largest else xp.minimum).at(result, _locate_elements(xp, input.shape, axis, False, [index]), values)
+    places = _locate_elements(xp, input.shape, axis, False, [index])
+    (xp.maximum if largest else xp.minimum).at(result, places, values)
+    if xp.__name__ == "cupy" and input.dtype.kind == "f":  # its atomic extremes skip NaN
+        xp.add.at(result, places, xp.where(xp.isnan(values), values, 0))
+        return xp.where(xp.isnan(input), input, result)
     return result
 
 

@@ -20,7 +20,9 @@ __all__ = [
 
 def _polygamma_kernel(xp: Any, input: Array, order: int) -> Array:
     special = scipy_for(xp, "special")
-    return special.gammaln(xp.where(xp.isinf(input), math.inf, input)) if order < 0 else special.polygamma(order, input)
+    if order < 0:
+        return special.gammaln(xp.where(xp.isinf(input), math.inf, input))
+    return special.polygamma(xp.full((), order, "int64"), input)
 
 
 # Derivative number `order + 1` of log |gamma|.

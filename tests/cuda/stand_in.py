@@ -21,18 +21,19 @@ import scipy.special
 from tests.cuda.shim import RawModule
 
 UFUNCS = """abs absolute add arccos arccosh arcsin arcsinh arctan arctan2 arctanh bitwise_and bitwise_or bitwise_xor
-ceil cos cosh equal exp exp2 expm1 floor floor_divide fmod greater greater_equal invert isfinite isinf isnan
+ceil cos cosh equal exp exp2 expm1 floor floor_divide fmod greater greater_equal hypot invert isfinite isinf isnan
 left_shift less less_equal log log10 log1p log2 logaddexp logical_and logical_not logical_or logical_xor maximum minimum
 multiply negative not_equal power reciprocal remainder right_shift sign sin sinh sqrt square subtract tan tanh
 true_divide trunc""".split()  # noqa: SIM905
-SPECIAL = ["erf", "erfc", "erfinv", "ndtr"]
+SPECIAL = ["erf", "erfc", "erfinv", "gammaln", "ndtr"]
 # Each of these needs an array of the device as its first argument.
 FUNCTIONS = {
     "all": "a", "argsort": "a, axis, kind", "ascontiguousarray": "a, dtype=None", "clip": "a, a_min, a_max",
     "concatenate": "tup, axis", "copyto": "dst, src, *, where", "round": "a, decimals",
     "take_along_axis": "a, indices, axis", "where": "condition, x, y", "may_share_memory": "a, b",
     "linalg.cholesky": "a", "linalg.det": "a", "linalg.eigh": "a",
-    "linalg.inv": "a", "linalg.slogdet": "a", "linalg.svd": "a, full_matrices",
+    "linalg.inv": "a", "linalg.qr": "a, mode", "linalg.slogdet": "a", "linalg.solve": "a, b",
+    "linalg.svd": "a, full_matrices",
 }  # fmt: skip
 VIEWS = {
     "broadcast_to": "array, shape", "flip": "a, axis", "moveaxis": "a, source, destination", "ix_": "*args",
@@ -193,20 +194,25 @@ def ufunc(function):
     return offered
 
 
-def add_at(a, indices, b):
-    if a.dtype.name not in ("int32", "int64", "float16", "float32", "float64"):
-        raise TypeError(f"cupy.add.at does not take {a.dtype}")
-    np.add.at(a._host, a._key(indices), to_host(b))
+def atomic(function, *more_types):
+    """A ufunc's `at`."""
+
+    def at(a, indices, b):
+        if a.dtype.name not in ("int32", "int64", "float32", "float64", *more_types):
+            raise TypeError(f"cupy.{function.__name__}.at does not take {a.dtype}")
+        function.at(a._host, a._key(indices), to_host(b))
+
+    return at
 
 
 def silent(function):
-    def factorize(a):
+    def factorize(*arrays):
         try:
-            return function(a)
+            return function(*arrays)
         except np.linalg.LinAlgError:
             if settings.linalg == "raise":
                 raise
-            return np.zeros_like(a)
+            return np.zeros_like(arrays[-1])
 
     return factorize
 
@@ -305,16 +311,18 @@ def _give_methods():
 def _offered():
     """Everything, by its full name."""
     names = {f"cupy.{name}": ufunc(ROUGH.get(name, getattr(np, name))) for name in UFUNCS}
-    names["cupy.add"].at = add_at
+    names["cupy.add"].at = atomic(np.add, "float16")
+    names["cupy.maximum"].at, names["cupy.minimum"].at = atomic(np.fmax), atomic(np.fmin)  # they skip NaN
     names |= {f"cupyx.scipy.special.{name}": ufunc(getattr(scipy.special, name)) for name in SPECIAL}
     for table, *options in ((FUNCTIONS, "C"), (VIEWS, None), (CONSTRUCTORS, "C", False)):
         for name, parameters in table.items():
             function = operator.attrgetter(name)(np)
-            function = silent(function) if name in ("linalg.inv", "linalg.cholesky") else function
+            function = silent(function) if name in ("linalg.inv", "linalg.cholesky", "linalg.solve") else function
             names[f"cupy.{name}"] = offer(function, parameters, *options)
     own = ndarray, RawModule, array, asarray, empty, empty_like, result_type
     return names | {f"cupy.{each.__name__}": each for each in own} | {
         "cupy.uint32": np.uint32,
+        "cupy.nan": np.nan,
         "cupy.cuda.Device": Device,
         "cupy.get_default_memory_pool": MemoryPool,
         "cupy.cuda.Event": Event,
@@ -326,6 +334,7 @@ def _offered():
         "cupy.cuda.runtime.getDeviceCount": device_count,
         "cupy.cuda.runtime.getDeviceProperties": lambda device: {"name": b"Shim %d" % device, "major": 8, "minor": 0},
         "cupyx.errstate": errstate,
+        "cupyx.scipy.special.polygamma": offer(scipy.special.polygamma, "n, x"),
         "cupyx.scipy.linalg.solve_triangular": offer(scipy.linalg.solve_triangular, "a, b, *, lower, check_finite"),
     }  # fmt: skip
 

@@ -1,13 +1,10 @@
 """The op table on "cuda", and the native kernels at sizes that the table does not reach."""
 
-import importlib
-
 import numpy as np
 import pytest
 
 import microdl
 import microdl.nn.functional as F
-from microdl._kernels.cuda import division
 from tests.ops import test_table
 from tests.ops.test_table import assert_close, values
 
@@ -20,11 +17,18 @@ test_cuda_reverse_mode = test_table.test_reverse_mode
 @pytest.mark.parametrize("name", ["floor_divide", "remainder"])
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_cuda_division_of_floats_is_pythons(device, name, dtype):
-    cupy, numbers = importlib.import_module("cupy"), np.array([1, 0.1, -0.1, -7, 0.7, 3e4, 0, np.inf, np.nan], dtype)
-    with np.errstate(all="ignore"):
-        for x, y in (numbers[:, None], numbers), (numbers, 0.1), (-1.0, numbers):
-            found = getattr(division, name)(cupy, *(cupy.asarray(each) if np.ndim(each) else each for each in (x, y)))
-            np.testing.assert_array_equal(found.get(), getattr(np, name)(x, y), strict=True)
+    numbers = np.array([1, 0.1, -0.1, -7, 0.7, 3e4, 0, np.inf, np.nan], dtype)
+    for pair in (numbers[:, None], numbers), (numbers, 0.1), (-1.0, numbers):
+        found = getattr(microdl, name)(*(microdl.tensor(x, device=device) if np.ndim(x) else x for x in pair))
+        with np.errstate(all="ignore"):
+            np.testing.assert_array_equal(found.cpu().numpy(), getattr(np, name)(*pair), strict=True)
+
+
+@pytest.mark.parametrize("reduction", ["amax", "amin"])
+def test_cuda_scattered_extremes_keep_nan(device, reduction):
+    x, source = (microdl.tensor(each, device=device) for each in ([np.nan, 1, 2], [0, np.nan, 5, 2]))
+    found = x.scatter_reduce(0, microdl.tensor([0, 1, 1, 2], device=device), source, reduction)
+    np.testing.assert_array_equal(values(found), [np.nan, np.nan, 2])
 
 
 def assert_same_on_both(function, *arrays, tolerance=1e-6):
