@@ -10,7 +10,6 @@ import re
 from pathlib import Path
 
 import microdl
-from microdl._engine import Op
 
 PAGE = Path(__file__).with_name("api.md")
 HEADER = """# API reference
@@ -48,8 +47,6 @@ def arguments_of(value, is_method):
         return arguments_of(makers[0], True) if makers else ""
     if isinstance(value, (staticmethod, classmethod)):
         value, is_method = value.__func__, isinstance(value, classmethod)
-    if isinstance(value, Op):
-        return f"({', '.join(value.parameters[is_method:])})"
     if not callable(value):
         return ""
     parameters = list(inspect.signature(value).parameters.values())[is_method:]
@@ -126,7 +123,8 @@ def withdrawn(old_page, new_page):
 
     def still_takes(old, new):
         positional = list(itertools.takewhile(lambda each: not each.startswith("*"), old))
-        return new is not None and new[: len(positional)] == positional and set(old) <= set(new)
+        named = {each for each in old if not each.startswith("*")}  # a `*args` may give way to real arguments
+        return new is not None and new[: len(positional)] == positional and named <= set(new)
 
     current = signatures(new_page)
     return [path for path, arguments in signatures(old_page).items() if not still_takes(arguments, current.get(path))]

@@ -49,8 +49,15 @@ class _Eigen(NamedTuple):
     eigenvectors: Tensor
 
 
-def pinv(A: Tensor, rcond: float | None = None, *, atol: float | None = None, rtol: float | None = None) -> Tensor:
-    """The pseudo-inverse, dropping singular values below max(atol, rtol * the largest). `rcond` means `rtol`."""
+def pinv(
+    A: Tensor, rcond: float | None = None, hermitian: bool = False, *, atol: float | None = None,
+    rtol: float | None = None,
+) -> Tensor:  # fmt: skip
+    """The pseudo-inverse, dropping singular values below max(atol, rtol * the largest). `rcond` means `rtol`.
+
+    With `hermitian`, only the lower triangle is read.
+    """
+    A = A.tril() + A.tril(-1).mT if hermitian else A
     rtol = rcond if rtol is None else rtol
     if rtol is None:
         rtol = 0.0 if atol else _dtype.finfo(A.dtype).eps * max(A.shape[-2:], default=0)

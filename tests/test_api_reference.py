@@ -1,7 +1,6 @@
 import pytest
 
 from docs import make_api
-from microdl._engine import OPS
 
 PAGE = make_api.PAGE.read_text(encoding="utf-8")
 
@@ -11,13 +10,7 @@ def test_no_released_name_or_argument_is_withdrawn():
 
 
 def test_the_api_reference_is_current():
-    """But for new elementwise ops, which may wait for the page's next writing."""
-    listed = make_api.signatures(PAGE)
-    waiting = [name for name, op in OPS.items() if op.elementwise and op.__doc__ and f"microdl.{name}" not in listed]
-    entries = tuple(f"- `{name}{suffix}(" for name in waiting for suffix in ("", "_"))
-    lines = [line for line in make_api.render().splitlines() if not line.lstrip().startswith(entries)]
-    expected = [line for line in PAGE.splitlines() if not line.lstrip().startswith(entries)]
-    assert lines == expected, "run: python docs/make_api.py"
+    assert make_api.render() == PAGE, "run: python docs/make_api.py"
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from microdl._engine import is_tensor, pointwise, relaid, result_type
+from microdl._engine import is_tensor, pointwise, relaid, result_type, writes
 from microdl._errors import ShapeError
 from microdl._kernels import division
 from microdl._ops.conventions import binary, flat, scalar_may_lead, unary
@@ -34,7 +34,7 @@ rsqrt = unary(
     "rsqrt", lambda xp, input: 1 / xp.sqrt(input), "1 / sqrt(input).", floating=True,
     input=lambda g, result: -0.5 * g * result**3,
 )  # fmt: skip
-square = unary("square", "square", "input * input.", input=lambda g, input: g * (2 * input))
+_square = pointwise("square", "square", input=lambda g, input: g * (2 * input))
 abs = unary("abs", "absolute", "The magnitude.", input=lambda g, input: g * input.sign())
 sign = unary("sign", lambda xp, input: (input > 0).astype("int8") - (input < 0), "-1, 0 or 1.", input=flat)
 
@@ -102,9 +102,11 @@ def div(
         return floor_divide(input, other, out=out)
     if rounding_mode != "trunc":
         raise ShapeError(f"div needs a rounding_mode of None, 'floor' or 'trunc', got {rounding_mode!r}")
+    if out is not None:
+        return writes.write_result("div", out, div, (input, other), {"rounding_mode": "trunc"})
     if result_type(input, other).is_floating_point:
-        return trunc(true_divide(input, other), out=out)
-    return floor_divide(input - fmod(input, other), other, out=out)
+        return trunc(true_divide(input, other))
+    return floor_divide(input - fmod(input, other), other)
 
 
 def pow(input: Tensor | float, exponent: Tensor | float, *, out: Tensor | None = None) -> Tensor:
@@ -113,6 +115,11 @@ def pow(input: Tensor | float, exponent: Tensor | float, *, out: Tensor | None =
         result = _pow(exponent.new_full((), input, dtype=result_type(input, exponent)), exponent, out=out)
         return relaid(result) if out is None else result
     return _pow(input, exponent, out=out)
+
+
+def square(input: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """input * input."""
+    return _square(input.long() if input._array.dtype == bool else input, out=out)
 
 
 def round(input: Tensor, *, decimals: int = 0, out: Tensor | None = None) -> Tensor:

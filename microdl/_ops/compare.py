@@ -140,6 +140,10 @@ def nan_to_num(
 
 def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
     """Whether |input - other| <= atol + rtol * |other|, element by element."""
+    if min(rtol, atol) < 0:
+        raise ShapeError(f"isclose needs an rtol and atol of at least 0, got {rtol} and {atol}")
+    if input.dtype is _dtype.bool:
+        input, other = input.byte(), other.byte()
     distance = maximum(input, other) - minimum(input, other)
     close = (input == other) | (isfinite(distance) & (distance <= atol + rtol * other.abs()))
     return close | (isnan(input) & isnan(other)) if equal_nan else close

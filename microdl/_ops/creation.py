@@ -261,12 +261,22 @@ def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
     return build("eye", shape, lambda xp, dtype: np.eye(shape[0], shape[1]).astype(dtype), **options)
 
 
+def _as_given_type(options: Options, *values: Any) -> tuple[Any, ...]:
+    """The numbers that define a range, truncated if it is to be of integers."""
+    dtype = options.get("dtype")
+    is_whole = dtype is not None and not _dtype.as_dtype(dtype).is_floating_point
+    return tuple(int(value) if is_whole and math.isfinite(value) else value for value in map(_number, values))
+
+
 def arange(start: Any = None, end: Any = None, step: Any = 1, **options: Unpack[Options]) -> Tensor:
     """start, start + step, ... short of `end`. One number alone is the end."""
     start, end, step = map(_number, (0, start, step) if end is None else (0 if start is None else start, end, step))
+    if options.get("dtype") is _dtype.int64:  # as in PyTorch, narrower types count their steps before truncating
+        start, end, step = _as_given_type(options, start, end, step)
     if not step or not math.isfinite(end - start) or (end - start) * step < 0:
         raise ShapeError(f"arange needs a step that leads from {start} to {end}, got {step}")
     count, usual = math.ceil((end - start) / step), _dtype.of_number(start + end + step)
+    start, step = _as_given_type(options, start, step)
     return build(
         "arange", (count,), lambda xp, dtype: (start + step * xp.arange(count)).astype(dtype), usual, **options
     )
@@ -274,11 +284,12 @@ def arange(start: Any = None, end: Any = None, step: Any = 1, **options: Unpack[
 
 def linspace(start: Any, end: Any, steps: int, **options: Unpack[Options]) -> Tensor:
     """`steps` evenly spaced values from `start` to `end`, inclusive."""
-    ends = _number(start), _number(end)
-    return build("linspace", (steps,), lambda xp, dtype: np.linspace(*ends, steps).astype(dtype), **options)
+    ends = _as_given_type(options, start, end)
+    return build("linspace", (steps,), lambda xp, dtype: np.linspace(ends[0], ends[1], steps).astype(dtype), **options)
 
 
 def logspace(start: Any, end: Any, steps: int, base: float = 10.0, **options: Unpack[Options]) -> Tensor:
     """`base` to the powers of `linspace(start, end, steps)`."""
-    ends = _number(start), _number(end)
-    return build("logspace", (steps,), lambda xp, dtype: np.logspace(*ends, steps, base=base).astype(dtype), **options)
+    ends = _as_given_type(options, start, end)
+    powers = np.logspace(ends[0], ends[1], max(steps, 0), base=base)
+    return build("logspace", (steps,), lambda xp, dtype: powers.astype(dtype), **options)

@@ -160,6 +160,7 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Te
         return take(input, indices.flatten())
     axis = axis_of("take_along_dim", dim, input.ndim)
     shape = broadcast("take_along_dim", *(resized(each._array.shape, axis, 1) for each in (input, indices)))
+    indices = indices.where(indices >= 0, indices + input.size(axis))
     return gather(input.expand(resized(shape, axis, -1)), axis, indices.expand(resized(shape, axis, -1)))
 
 

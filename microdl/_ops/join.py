@@ -148,6 +148,8 @@ def roll(input: Tensor, shifts: int | Sequence[int], dims: Dims = None) -> Tenso
 
 def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
     """Turn by `k` right angles, from the first of `dims` toward the second."""
+    if len(axes_of("rot90", dims, input.ndim)) != 2 or len(dims) != 2:
+        raise ShapeError(f"rot90 needs two dims of the shape {tuple(input.shape)}, got {dims}")
     first, second = dims
     turned = flip(input, [(), (second,), (first, second), (first,)][k % 4])
     return turned.transpose(first, second) if k % 2 else turned

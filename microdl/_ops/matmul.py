@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
-from microdl._engine import bilinear, fused, relaid
+from microdl._engine import bilinear, fused, relaid, widened
 from microdl._errors import ShapeError
 from microdl._kernels.backend import Array
 from microdl._size import Shape, broadcast
@@ -128,14 +128,22 @@ def outer(input: Tensor, vec2: Tensor) -> Tensor:
     return input.unsqueeze(1) * vec2
 
 
+def _scaled_sum(input: Tensor, product: Tensor, beta: float, alpha: float) -> Tensor:
+    if not product.is_floating_point():
+        beta, alpha = int(beta), int(alpha)
+    return (alpha * product).add(input if beta else 0, alpha=beta)
+
+
+@widened
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     """beta * input + alpha * mm(mat1, mat2). With beta=0, `input` is not read."""
-    return (alpha * mm(mat1, mat2)).add(input if beta else 0, alpha=beta)
+    return _scaled_sum(input, mm(mat1, mat2), beta, alpha)
 
 
+@widened
 def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     """beta * input + alpha * bmm(batch1, batch2). With beta=0, `input` is not read."""
-    return (alpha * bmm(batch1, batch2)).add(input if beta else 0, alpha=beta)
+    return _scaled_sum(input, bmm(batch1, batch2), beta, alpha)
 
 
 def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:

@@ -180,6 +180,8 @@ def batch_norm(
     Training uses the batch's statistics, and moves the running ones a fraction `momentum` of the way to them.
     Otherwise the running statistics are used.
     """
+    if eps < 0:
+        raise ShapeError(f"batch_norm needs an eps of at least 0, got {eps}")
     tracking = _running("batch_norm", input, running_mean, running_var, required=not training)
     if not training:
         return _apply(_batch_norm_inference, input, weight, bias, running_mean, running_var, eps)[0]

@@ -125,6 +125,8 @@ def without_overrides() -> switched:
 
 def no_override(func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
     """The `__torch_function__` of a subclass whose results are plain tensors."""
+    if str(getattr(getattr(func, "__objclass__", func), "__module__", "")).partition(".")[0] == "torch":
+        raise TypeError(f"PyTorch's {func.__name__} got a microdl Tensor: does a file still import the real torch?")
     with without_overrides():
         return func(*args, **kwargs or {})
 
@@ -139,5 +141,4 @@ def keeping_subclass(cls: Any, func: Callable[..., Any], types: Any, args: Any =
 
     if not all(issubclass(cls, kind) for kind in types):
         return NotImplemented
-    with without_overrides():
-        return converted(func(*args, **kwargs or {}))
+    return converted(no_override(func, types, args, kwargs))

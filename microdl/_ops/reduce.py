@@ -24,6 +24,7 @@ __all__ = [
 ]  # fmt: skip
 
 _MOST_DIFFERENCES = 2**20  # that `cdist` writes out
+_DISTANCE_MODES = "use_mm_for_euclid_dist_if_necessary", "use_mm_for_euclid_dist", "donot_use_mm_for_euclid_dist"
 _CANCELLATION = 1e-14  # the share of a float64 sum of products that may be rounding error
 
 
@@ -110,7 +111,8 @@ def sum_to_size(input: Tensor, *size: Any) -> Tensor:
     if broadcast("sum_to_size", shape, own) != own:
         raise ShapeError(f"sum_to_size needs a shape that broadcasts to {own}, got {shape}")
     padded = (1,) * (len(own) - len(shape)) + shape
-    return _sum(input, tuple(axis for axis, length in enumerate(own) if padded[axis] != length), True).view(shape)
+    axes = tuple(axis for axis, length in enumerate(own) if padded[axis] != length)
+    return _sum(_summable(input, None), axes, True).view(shape)
 
 
 def row_sum(input: Tensor) -> Tensor:
@@ -212,6 +214,7 @@ def amin(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
 
 def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
     """log(sum(exp(input))) over `dim`, without overflow."""
+    input = input if input.is_floating_point() else input.to(_dtype.get_default_dtype())
     peak = amax(input.detach(), dim, True).nan_to_num(0, 0, 0)
     total = sum((input - peak).exp(), dim, keepdim)
     return total.log() + peak.view(total.shape)
@@ -225,10 +228,13 @@ def norm(
     *,
     dtype: _dtype.dtype | None = None,
 ) -> Tensor:
-    """The p-norm of the elements over `dim`, or of all of them; "fro" means 2."""
+    """The p-norm of the elements over `dim`, or of all of them; "fro" means 2, and "nuc" sums singular values."""
     input, order = input if dtype is None else input.to(dtype), 2 if p in (None, "fro") else p
+    if order == "nuc" and len(axes := axes_of("norm", dim, input.ndim)) == 2:
+        values = input.movedim(axes, (-2, -1)).svd().S
+        return sum(values, -1).view(reduced(input.shape, axes, keepdim))
     if not isinstance(order, numbers.Real):
-        raise ShapeError(f"norm needs p to be a number or 'fro', got {p!r}")
+        raise ShapeError(f"norm needs p to be a number, 'fro' or, over two axes, 'nuc', got {p!r}")
     if order == 0:
         return count_nonzero(input, dim).view(reduced(input.shape, axes_of("norm", dim, input.ndim), keepdim)).to(input)
     if math.isinf(order):
@@ -250,8 +256,13 @@ def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
     return norm(input - other, p)
 
 
-def cdist(x1: Tensor, x2: Tensor, p: float = 2.0) -> Tensor:
-    """The p-norm distance from each row of x1 (..., n, d) to each row of x2 (..., m, d)."""
+def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = _DISTANCE_MODES[0]) -> Tensor:
+    """The p-norm distance from each row of x1 (..., n, d) to each row of x2 (..., m, d).
+
+    Every `compute_mode` is as accurate as PyTorch's most accurate one.
+    """
+    if compute_mode not in _DISTANCE_MODES:
+        raise ShapeError(f"cdist needs a compute_mode among {_DISTANCE_MODES}, got {compute_mode!r}")
     if min(x1.ndim, x2.ndim) < 2 or x1.size(-1) != x2.size(-1):
         raise ShapeError(f"cdist needs shapes (..., n, d) and (..., m, d), got {tuple(x1.shape)} and {tuple(x2.shape)}")
     dtype = result_type(x1, x2)
@@ -324,8 +335,9 @@ def diff(
     input: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None
 ) -> Tensor:
     """The differences between neighbours along `dim`, taken `n` times."""
-    parts = [part for part in (prepend, input, append) if part is not None]
+    parts = [part for part in (prepend, input, append) if part is not None] if n else [input]
     result = cat(parts, dim) if len(parts) > 1 or not n else input
     for _ in range(n):
-        result = result.slice(dim, 1) - result.slice(dim, 0, -1)
+        later, earlier = result.slice(dim, 1), result.slice(dim, 0, -1)
+        result = later ^ earlier if result.dtype is _dtype.bool else later - earlier
     return result

@@ -149,6 +149,8 @@ def bernoulli_(input: Tensor, p: Tensor | float = 0.5, *, generator: Generator |
 
 def exponential_(input: Tensor, lambd: float = 1.0, *, generator: Generator | None = None) -> Tensor:
     """Fill with exponential numbers of rate `lambd`."""
+    if lambd <= 0:
+        raise ShapeError(f"exponential_ needs a positive lambd, got {lambd}")
     return input.copy_((-rand_like(input, generator=generator)).log1p() / -lambd)
 
 

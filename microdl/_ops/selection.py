@@ -208,7 +208,10 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
     if input.is_floating_point() or input.ndim != 1:
         raise DTypeError(f"bincount needs a vector of integers, got {input.dtype} of shape {tuple(input.shape)}")
     length = max(int(input.max()) + 1 if len(input) else 0, minlength)
-    weights = input.new_ones(input.shape, dtype=_dtype.int64) if weights is None else weights
+    if weights is None:
+        weights = input.new_ones(input.shape, dtype=_dtype.int64)
+    elif weights.dtype is not _dtype.float32:
+        weights = weights.double()
     return weights.segment_sum(input.long(), 0, length)
 
 

@@ -13,7 +13,7 @@ from microdl._engine.strides import Spec, Strides
 from microdl._engine.variable import strides_of
 from microdl._errors import ShapeError
 from microdl._kernels.backend import Array
-from microdl._size import Shape, axis_of, integers
+from microdl._size import Ints, Shape, axis_of, integers
 
 if TYPE_CHECKING:
     from microdl._tensor import Tensor
@@ -168,9 +168,10 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     return split(input, -(-size // chunks) if size else [0] * chunks, dim)
 
 
-def tensor_split(input: Tensor, indices_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
+def tensor_split(input: Tensor, indices_or_sections: Tensor | Ints, dim: int = 0) -> tuple[Tensor, ...]:
     """Exactly that many pieces, as even as can be, or the pieces between the listed positions."""
-    if not isinstance(count := indices_or_sections, int):
+    count: Any = indices_or_sections.tolist() if hasattr(indices_or_sections, "tolist") else indices_or_sections
+    if not isinstance(count, int):
         return _pieces(input, dim, integers("tensor_split", list(count)))
     if count < 1:
         raise ShapeError(f"tensor_split needs a positive number of sections, got {count}")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from microdl import _dtype
 from microdl._device import DeviceLike
+from microdl._engine import Variable
 from microdl._errors import ShapeError
 from microdl._ops.creation import as_tensor, sparse_coo
 from microdl._size import Size, integers
@@ -45,6 +46,11 @@ class SparseTensor:
         if not any(isinstance(arg, cls) for arg in args):
             return NotImplemented
         return func(*(arg.to_dense() if isinstance(arg, cls) else arg for arg in args), **kwargs or {})
+
+    def __getattr__(self, name: str) -> Any:
+        if name.endswith("_") or not callable(getattr(Variable.tensor_class, name, None)):  # a write would be lost
+            raise AttributeError(f"a sparse tensor has no {name}; call to_dense() first")
+        return getattr(self.to_dense(), name)
 
     def __matmul__(self, other: Tensor) -> Tensor:
         return self.to_dense() @ other

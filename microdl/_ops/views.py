@@ -188,7 +188,8 @@ def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
 
 def squeeze(input: Tensor, *dims: Any, dim: Dims = None) -> Tensor:
     """Drop the axes of size 1: all of them, or those among `dim`."""
-    axes = axes_of("squeeze", integers("squeeze", dims) if dims else dim, input.ndim)
+    dim = integers("squeeze", dims) if dims else dim
+    axes = () if dim in ((), []) else axes_of("squeeze", dim, input.ndim)
     kept = [axis for axis, size in enumerate(input._array.shape) if size != 1 or axis not in axes]
     return _with_unit_axes(input, *(tuple(each[axis] for axis in kept) for each in (input.shape, strides_of(input))))
 

@@ -106,7 +106,8 @@ def collectives(folder):
             value = microdl.tensor(rank, dtype=dtype)
             assert distributed.all_reduce(value, op, async_op=True).wait()
             assert value.item() == expected
-    for op, expected in ((ops.BAND, 1), (ops.BOR, 2 ** (size + 1) - 1), (ops.BXOR, 2 ** (size + 1) - 2 + size % 2)):
+    for op, ufunc in ((ops.BAND, np.bitwise_and), (ops.BOR, np.bitwise_or), (ops.BXOR, np.bitwise_xor)):
+        expected = ufunc.reduce([1 + 2 ** (each + 1) for each in ranks])
         bits, flag = microdl.tensor(1 + 2 ** (rank + 1)), microdl.tensor(True)
         distributed.all_reduce(bits, op), distributed.all_reduce(flag, op)
         assert (bits.item(), flag.item()) == (expected, expected % 2)

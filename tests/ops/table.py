@@ -212,6 +212,7 @@ MATRICES = [
     function("matmul", np.matmul, (3, 4), (4, 5)),
     function("matmul", np.matmul, (2, 1, 3, 4), (3, 4, 2)),
     function("matmul", np.matmul, X, ROW),
+    function("mv", np.matmul, (3, 4), ROW),
     functional("linear", lambda x, w, b: x @ w.T + b, X, (5, 4), (5,)),
     Case("einsum", lambda fw, x, y: fw.einsum("bij,bkj->ik", x, y), lambda x, y: np.einsum("bij,bkj->ik", x, y), X, X),
     function("cross", lambda x, y: np.cross(x, y, axis=1), X, X, dim=1),

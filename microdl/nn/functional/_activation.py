@@ -62,6 +62,8 @@ def rrelu(
     input: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, inplace: bool = False
 ) -> Tensor:
     """`leaky_relu` with slopes drawn from [lower, upper) in training, and their mean otherwise."""
+    if lower > upper:
+        raise ValueError(f"rrelu needs lower <= upper, got {lower} and {upper}")
     if not training:
         return leaky_relu(input, (lower + upper) / 2, inplace)
     return _apply(lambda x: relaid(where(x > 0, x, x * (lower + (upper - lower) * rand_like(x)))), input, inplace)

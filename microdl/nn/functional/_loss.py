@@ -301,6 +301,8 @@ def triplet_margin_loss(
     reduction: str = "mean",
 ) -> Tensor:
     """max(0, margin + distance to the positive - distance to the negative)."""
+    if margin <= 0:
+        raise ValueError(f"triplet_margin_loss needs a positive margin, got {margin}")
     near, far = pairwise_distance(anchor, positive, p, eps), pairwise_distance(anchor, negative, p, eps)
     if swap:
         far = far.minimum(pairwise_distance(positive, negative, p, eps))

@@ -36,16 +36,30 @@ def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None =
 def _taps(place: Tensor, size: int, mode: str, padding_mode: str, align_corners: bool) -> list[tuple[Tensor, Tensor]]:
     """The index and the weight of each pixel that a sample reads along one axis, with a zero added at each end."""
     low, span = (0, size - 1) if align_corners else (-0.5, size)
+
+    def padded(offset: Tensor) -> Tensor:
+        if padding_mode == "reflection" and span:
+            offset = span - (offset % (2 * span) - span).abs()
+        return offset + low if padding_mode == "zeros" else hardtanh(offset + low, 0, size - 1)
+
     offset = (place + 1) * (span / 2)
-    if padding_mode == "reflection" and span:
-        offset = span - (offset % (2 * span) - span).abs()
-    position = offset + low if padding_mode == "zeros" else hardtanh(offset + low, 0, size - 1)
+    position = offset + low if mode == "bicubic" else padded(offset)
+    first = position.detach().floor()
     if mode == "nearest":
         taps = [(position.round(), ones_like(position))]
-    else:
-        first = position.detach().floor()
+    elif mode == "bilinear":
         taps = [(first, first + 1 - position), (first + 1, position - first)]
+    else:  # here the padding moves each tap, not the sample
+        taps = [(padded(first + step - low), _cubic(position - first, step)) for step in range(-1, 3)]
     return [((at + 1).long().clamp(0, size + 1), weight) for at, weight in taps]
+
+
+def _cubic(fraction: Tensor, step: int) -> Tensor:
+    """Keys' weight, with a = -0.75, of the pixel `step` places after the one that a sample has just passed."""
+    distance = step - fraction if step > 0 else fraction - step
+    if step in (0, 1):
+        return (1.25 * distance - 2.25) * distance * distance + 1
+    return -0.75 * (((distance - 5) * distance + 8) * distance - 4)
 
 
 @widened  # 16 bits are too coarse to number the pixels
@@ -54,7 +68,7 @@ def grid_sample(
 ) -> Tensor:
     """Read input (N, C, [D,] H, W) at the points (x, y[, z]) of grid (N, *space, 2 or 3), whose edges are -1 and 1.
 
-    `mode` is "bilinear" or "nearest". Beyond the edges lie "zeros", the "border" or a "reflection".
+    `mode` is "bilinear", "nearest" or "bicubic". Beyond the edges lie "zeros", the "border" or a "reflection".
     """
     check_rank("grid_sample", input, 4, 5)
     check_rank("grid_sample's grid", grid, input.ndim)
@@ -62,10 +76,10 @@ def grid_sample(
     if (len(grid), grid.size(-1)) != (batch, len(space)) or 0 in space:
         found = f"{tuple(input.shape)} and {tuple(grid.shape)}"
         raise ShapeError(f"grid_sample needs images with pixels and a grid ({batch}, ..., {len(space)}), got {found}")
-    if mode not in ("bilinear", "nearest") or padding_mode not in ("zeros", "border", "reflection"):
+    if mode not in ("bilinear", "nearest", "bicubic") or padding_mode not in ("zeros", "border", "reflection"):
         raise ShapeError(
-            "grid_sample needs a mode of 'bilinear' or 'nearest' and a padding_mode of 'zeros', 'border' or "
-            f"'reflection', got {mode!r} and {padding_mode!r}"
+            "grid_sample needs a mode of 'bilinear', 'nearest' or 'bicubic' and a padding_mode of 'zeros', 'border' "
+            f"or 'reflection', got {mode!r} and {padding_mode!r}"
         )
     if not input.is_floating_point() or grid.dtype is not input.dtype:
         found = f"{input.dtype} and {grid.dtype}"
