@@ -16,7 +16,7 @@ def test_the_api_reference_is_current():
 @pytest.mark.parametrize(
     ("old", "new", "lost"),
     [
-        ("- `tanh(input)`", "- `tan_h(input)`", ["microdl.tanh", "microdl.nn.functional.tanh"]),
+        ("- `tanh(input", "- `tan_h(input", ["microdl.tanh", "microdl.nn.functional.tanh"]),
         ("  - `topk(k, dim=-1,", "  - `topk(k, dim=0,", ["microdl.Tensor.topk"]),
         ("  - `topk(k, dim=-1,", "  - `topk(k, new=0, dim=-1,", ["microdl.Tensor.topk"]),
         ("- `addmm(input, mat1, mat2, *, beta=1,", "- `addmm(input, mat1, mat2, *,", ["microdl.addmm"]),

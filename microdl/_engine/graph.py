@@ -171,9 +171,9 @@ class OpNode(Node):
         if results is not NotImplemented:
             results = [wrap(results[place], call.backend) for place in sources]
         else:
-            results = self._by_rules(
-                values, deferred.backward({0: gradient}, None, False)[0] if deferred else gradient, sources
-            )
+            if deferred is not None:
+                gradient = deferred.backward({0: gradient}, None, False)[0]
+            results = self._by_rules(values, gradient, sources)
         if wanted is None:
             return results
         found = dict(zip(sources, results, strict=True))

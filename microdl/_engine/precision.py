@@ -32,9 +32,14 @@ def widened(formula: Callable[Parameters, Result], deciding: int = 1) -> Callabl
     def compute(*args: Any, **kwargs: Any) -> Any:
         if not _is_half(args[0] if args else next(iter(kwargs.values()), None)):
             return formula(*args, **kwargs)
-        types = [each.dtype for each in (*args, *kwargs.values())[:deciding] if is_tensor(each)]
-        dtype = functools.reduce(promote_types, types)
+        tensors = [each for each in (*args, *kwargs.values())[:deciding] if is_tensor(each)]
+        dtype = functools.reduce(promote_types, [each.dtype for each in tensors if each.ndim or each is tensors[0]])
         outputs: Any = formula(*map(widen, args), **{name: widen(value) for name, value in kwargs.items()})
         return (outputs[0].to(dtype), *outputs[1:]) if isinstance(outputs, tuple) else outputs.to(dtype)
 
     return compute
+
+
+def rounded_once(formula: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """`widened`, for a formula of up to three operands, such as a loss, whose result has their common type."""
+    return widened(formula, deciding=3)

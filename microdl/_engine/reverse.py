@@ -7,7 +7,7 @@ import heapq
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from microdl._engine.graph import Deferred, Edge, Node
+from microdl._engine.graph import Deferred, Edge, Node, OpNode
 from microdl._engine.state import new_lock, runs_rules, state, switched
 from microdl._engine.storage import relaid
 from microdl._engine.strides import overlaps, preserving
@@ -64,7 +64,7 @@ class _Walk:
         wanted = None
         if self.needed is not None and not any(wanted := [id(step) in self.needed for step, _ in node.edges]):
             return
-        if node.defers and self.may_defer:
+        if node.defers and self.may_defer and isinstance(node, OpNode):
             self._send(node.edges[0], Deferred(node, gradient, owned), owned=False)
             return
         for edge, result, is_owned in self._through(node, gradients, wanted, owned):

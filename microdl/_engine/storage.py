@@ -153,6 +153,6 @@ def expose(tensor: Tensor) -> Array:
 
 def warn_borrower(storage: Storage) -> None:
     """Call this before the values change."""
-    saved, storage.borrower = storage.borrower and storage.borrower(), None
-    if saved is not None:
+    borrower, storage.borrower = storage.borrower, None
+    if borrower is not None and (saved := borrower()) is not None:
         saved.copy_values()

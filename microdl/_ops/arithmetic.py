@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from microdl._engine import is_tensor, pointwise, relaid, result_type, writes
+from microdl._engine import is_tensor, pointwise, relaid, result_type, rounded_once, writes
 from microdl._errors import ShapeError
 from microdl._kernels import division
 from microdl._ops.conventions import binary, flat, scalar_may_lead, unary
@@ -132,18 +132,21 @@ def frac(input: Tensor) -> Tensor:
     return input - trunc(input)
 
 
+@rounded_once
 @scalar_may_lead("value")
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1) -> Tensor:
     """input + value * tensor1 * tensor2."""
     return add(input, tensor1 * tensor2, alpha=value)
 
 
+@rounded_once
 @scalar_may_lead("value")
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1) -> Tensor:
     """input + value * tensor1 / tensor2."""
     return add(input, tensor1 / tensor2, alpha=value)
 
 
+@rounded_once
 def lerp(input: Tensor, end: Tensor, weight: Tensor | float) -> Tensor:
     """The point a fraction `weight` of the way from `input` to `end`."""
     if not is_tensor(weight) and weight >= 0.5:

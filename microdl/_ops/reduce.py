@@ -212,6 +212,7 @@ def amin(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     return _amin(input, axes_of("amin", dim, input.ndim), keepdim)
 
 
+@widened
 def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
     """log(sum(exp(input))) over `dim`, without overflow."""
     input = input if input.is_floating_point() else input.to(_dtype.get_default_dtype())
@@ -242,6 +243,7 @@ def norm(
     return _norm(input, axes_of("norm", dim, input.ndim), keepdim, float(order))
 
 
+@widened
 def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
     """Scale down each slice along `dim` whose p-norm is above `maxnorm`, to that norm."""
     if input.ndim < 2 or p <= 0 or maxnorm < 0:
@@ -314,8 +316,13 @@ def cumsum(input: Tensor, dim: int, *, dtype: _dtype.dtype | None = None) -> Ten
 
 def cumprod(input: Tensor, dim: int, *, dtype: _dtype.dtype | None = None) -> Tensor:
     """The running product along `dim`."""
+    return _cumprod(_summable(input, dtype), dim)
+
+
+@widened
+def _cumprod(input: Tensor, dim: int) -> Tensor:
     # Doubling the reach each round needs only products, so the derivatives are right at zeros too.
-    result, reach = _summable(input, dtype).clone(), 1
+    result, reach = input.clone(), 1
     while input.ndim and reach < input.size(dim):
         result = cat([result.slice(dim, 0, reach), result.slice(dim, reach) * result.slice(dim, 0, -reach)], dim)
         reach *= 2
@@ -326,9 +333,14 @@ def prod(input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype:
     """The product along `dim`, or of everything."""
     shape = reduced(input.shape, axes_of("prod", dim, input.ndim), keepdim)
     factors = _summable(input.flatten() if dim is None or not input.ndim else input.movedim(dim, 0), dtype)
+    return _product_of_rows(factors).view(shape)
+
+
+@widened
+def _product_of_rows(factors: Tensor) -> Tensor:
     while paired := len(factors) // 2 * 2:  # neighbours: regrouping [10, 0.1] * 64 by halves would overflow
         factors = cat([factors[:paired:2] * factors[1:paired:2], factors[paired:]])
-    return (factors.clone() if len(factors) else sum(factors, 0) + 1).view(shape)
+    return factors.clone() if len(factors) else sum(factors, 0) + 1
 
 
 def diff(

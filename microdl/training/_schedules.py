@@ -116,5 +116,5 @@ def _probed_length(scheduler: Any, epochs: int, totals: Sequence[int]) -> int:
             halfway = factor(total // 2)
             if halfway > 0.2 * peak and abs(factor(total)) < 0.02 * halfway:
                 return total
-        return next((step for step in (min(totals) // 2, min(totals) - 1) if factor(step) > 2 * peak), 0)
+        return next((step for step in (min(totals) - 1, min(totals) // 2) if factor(step) > 2 * peak), 0)
     return 0

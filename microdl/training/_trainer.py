@@ -39,7 +39,6 @@ from microdl.training._tally import Metrics, Sums, Tally, Values, as_values
 from microdl.utils.data._seeding import random_state, set_random_state
 from microdl.utils.data.dataloader import Part
 
-
 # What other libraries' trainers call their settings. Subclasses and callbacks may use these names for their own ends.
 _NOT_SETTINGS = {
     **dict.fromkeys(("lr", "learning_rate"), "set trainer.optimizer.param_groups[0]['lr']"),

@@ -248,7 +248,7 @@ def hooked(y):
 )
 def test_a_clamp_fuses_with_a_norm_only_where_nobody_can_tell(after_norm, fuses):
     def function(x):
-        return after_norm(F.batch_norm(x, None, None, training=True))
+        return after_norm(F.batch_norm(x * 1, None, None, training=True))  # NumPy could write to x unseen
 
     arrays = [np.random.default_rng(0).standard_normal((4, 3, 5, 5), np.float32)]
     with microdl.profile() as profile:

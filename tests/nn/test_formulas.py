@@ -74,7 +74,7 @@ def test_a_type_that_pytorch_refuses_is_refused(mistake):
     ("mistake", "message"),
     [
         (lambda x: F.grid_sample(x, x), r"grid \(2, ..., 2\), got \(2, 3, 4, 4\)"),
-        (lambda x: F.grid_sample(x, x[..., :2], "bicubic"), "got 'bicubic'"),
+        (lambda x: F.grid_sample(x, x[..., :2], "cubic"), "got 'cubic'"),
         (lambda x: F.affine_grid(x[0], x.shape), r"got \(3, 4, 4\) for \(2, 3, 4, 4\)"),
     ],
 )

@@ -142,7 +142,8 @@ def test_conversion_keeps_the_parameters_identity_and_layout():
     net(microdl.randn(2, 1, 6, 6)).sum().backward()
     weight = net.features[3].weight
     net.to("cpu", microdl.float64, memory_format=microdl.channels_last)
-    assert net.features[3].weight is weight and weight.detach().numpy().flags.c_contiguous
+    assert net.features[3].weight is weight and weight._array.flags.c_contiguous  # as the kernels like it
+    assert all(each.is_contiguous(memory_format=microdl.channels_last) for each in (weight, weight.grad))
     assert weight.dtype is weight.grad.dtype is net.scratch.dtype is microdl.float64
     assert net.features[1].num_batches_tracked.dtype is microdl.int64
     assert net.half()(microdl.randn(2, 1, 6, 6).half()).dtype is microdl.float16

@@ -1,5 +1,6 @@
 """The functions that are formulas over other ops, beside PyTorch's. `x(*shape)` makes a tensor with a gradient."""
 
+import itertools
 import math
 
 import numpy as np
@@ -10,6 +11,14 @@ from tests.parity import agree
 
 CALLS = """
 fw.aminmax(x(2, 3)), fw.aminmax(x(2, 3), dim=1, keepdim=True).max
+fw.arange(-0.9, 2.1, 2.0, dtype=fw.int64), fw.arange(0, 10, 2.5, dtype=fw.int32), fw.arange(0.5, 4.2, dtype=fw.int64)
+fw.linspace(4.3, 1, 7, dtype=fw.int64), fw.linspace(-2.7, 5.9, 7, dtype=fw.int64), fw.logspace(2.5, 0, 3, dtype=fw.long)
+fw.baddbmm(t([7]), t([[[2]]]), t([[[3]]]), beta=1.5, alpha=2.5), t([[True, True]]).sum_to_size(1), t([True]).square()
+fw.diff(x(3), 0, 0, x(1)), fw.diff(t([True, False, False])), x(1, 1).squeeze(()), fw.bincount(t([1, 1]), t([2, 3]))
+fw.cdist(x(2, 3), x(4, 3), 2, "donot_use_mm_for_euclid_dist"), x(2, 3, 4).norm("nuc", (0, 2), True)
+x(2, 3).take_along_dim(t([[-1, 0]]), 1), t([True, False]).logsumexp(0), t([True, False]).isclose(t([True, True]))
+la.pinv(x(3, 3).detach(), hermitian=True), (x(4) * 9).div_(x(), rounding_mode="trunc"), x(5).tensor_split(t(2))
+[fw.nn.functional.grid_sample(x(2, 2, 4, 3), x(2, 3, 2, 2), "bicubic", *each) for each in product(PADDINGS, BOTH)]
 fw.atleast_1d(x()), fw.atleast_2d(x(3), x()), fw.atleast_3d([x(3), x(2, 3), x(), x(1, 2, 1, 2)])
 fw.bitwise_left_shift(t([1, -3]), 2), fw.bitwise_right_shift(t([64, -7]), t([3, 1]))
 fw.broadcast_shapes((2, 1), 3, ()), fw.broadcast_shapes()
@@ -53,9 +62,42 @@ run.F.gaussian_nll_loss(x(3), x(3), 0.5)
 def test_it_agrees_with_pytorch(code):
     def program(run):
         names = {"run": run, "fw": run.fw, "la": run.fw.linalg, "x": run.normal, "t": run.fw.tensor, "np": np}
+        names |= {"product": itertools.product, "PADDINGS": ("zeros", "border", "reflection"), "BOTH": (False, True)}
         return eval(code, names | {"nan": math.nan, "inf": math.inf, "REDUCTIONS": ("sum", "mean", "amax", "amin")})
 
     agree(program)
+
+
+@pytest.mark.parametrize("dtype", [microdl.float16, microdl.bfloat16])
+@pytest.mark.parametrize(
+    "code",
+    [
+        "a.addmm(b, c, beta=3.4, alpha=-4.7)", "a[None].baddbmm(b[None], c[None], beta=3.4)", "a.lerp(b, c)",
+        "a.addcmul(b, c, value=0.3)", "a.addcdiv(b, c)", "a.clone().addcmul_(0.3, b, c)", "a[:6].cumprod(0)",
+        "a[:6].prod(0)", "a.logsumexp(0)", "a.renorm(2, 0, 1)", "F.glu(a)", "F.selu(a)", "F.mish(a.clone(), True)",
+        "F.celu(a, 0.7)", "F.softsign(a)", "F.tanhshrink(a)", "F.poisson_nll_loss(a, b, reduction='none')",
+        "F.gaussian_nll_loss(a, b, c.abs(), eps=0, reduction='none')", "a.lerp(b, microdl.tensor(0.25))",
+    ],
+)  # fmt: skip
+def test_a_formula_of_16_bit_floats_rounds_once(code, dtype):
+    microdl.manual_seed(0)
+    operands = {name: microdl.randn(32, 32).to(dtype) for name in "abc"}
+    names = {"F": microdl.nn.functional, "microdl": microdl}
+    found = eval(code, names | operands)
+    exact = eval(code, names | {name: each.double() for name, each in operands.items()})
+    assert found.dtype is dtype and (found == exact.to(dtype)).float().mean() > 0.96
+
+
+def test_a_sparse_tensor_has_the_dense_methods_that_write_nothing():
+    sparse = microdl.eye(2).to_sparse()
+    assert sparse.sum(0).tolist() == [1, 1] and not hasattr(sparse, "add_")
+
+
+def test_a_function_of_the_real_pytorch_says_so():
+    torch = pytest.importorskip("torch")
+    for tensor in (microdl.ones(2), microdl.nn.Parameter(microdl.ones(2))):
+        with pytest.raises(TypeError, match="PyTorch's gelu got a microdl Tensor"):
+            torch.nn.functional.gelu(tensor)
 
 
 def test_gumbel_softmax_draws_in_proportion_and_has_a_gradient():

@@ -116,6 +116,20 @@ def test_a_loop_may_go_on_after_a_bad_batch(workers):
         list(DataLoader(Computed(1, lambda _: next(iter(()))), num_workers=workers))
 
 
+def test_a_loader_on_another_thread_draws_the_same_numbers():
+    def load():
+        generator = microdl.Generator().manual_seed(0)
+        found.append(
+            [each.item() for each in DataLoader([0, 1], collate_fn=lambda _: microdl.rand(1), generator=generator)]
+        )
+
+    found = []
+    load()
+    (thread := threading.Thread(target=load)).start()
+    thread.join()
+    assert found[0] == found[1]
+
+
 @pytest.mark.parametrize("loads_in_main", [False, True])
 @pytest.mark.parametrize("daemon", [False, True])
 def test_a_loader_leaves_other_threads_numbers_alone(loads_in_main, daemon):

@@ -22,6 +22,7 @@ _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805  # Klambauer e
 
 
 def _apply(formula: Callable[[Tensor], Tensor], input: Tensor, inplace: bool) -> Tensor:
+    formula = widened(formula) if input.itemsize == 2 else formula
     return writes.write_result("an activation", input, formula, (input,), {}) if inplace else formula(input)
 
 
@@ -74,6 +75,7 @@ def threshold(input: Tensor, threshold: float, value: float, inplace: bool = Fal
     return _apply(lambda x: where(x <= threshold, x.new_full((), value), x), input, inplace)
 
 
+@widened
 def glu(input: Tensor, dim: int = -1) -> Tensor:
     """The first half along `dim` times the sigmoid of the second."""
     if input.size(dim) % 2:
@@ -82,11 +84,13 @@ def glu(input: Tensor, dim: int = -1) -> Tensor:
     return values * gates.sigmoid()
 
 
+@widened
 def softsign(input: Tensor) -> Tensor:
     """input / (1 + |input|)."""
     return input / (1 + input.abs())
 
 
+@widened
 def tanhshrink(input: Tensor) -> Tensor:
     """input - tanh(input)."""
     return input - input.tanh()

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 
 from microdl import _dtype
+from microdl._engine import rounded_once, widened
 from microdl._errors import ShapeError
 from microdl._ops import alignment
 from microdl._ops.creation import arange, as_tensor
@@ -15,6 +16,7 @@ from microdl.nn.functional._loss import _reduce, reduction_of
 from microdl.nn.functional._variants import check_rank
 
 
+@rounded_once
 def gaussian_nll_loss(
     input: Tensor, target: Tensor, var: Tensor | float, full: bool = False, eps: float = 1e-6, reduction: str = "mean"
 ) -> Tensor:
@@ -33,6 +35,7 @@ def gaussian_nll_loss(
     return _reduce((var.log() + (input - target).square() / var + full * math.log(math.tau)) / 2, reduction)
 
 
+@rounded_once
 def poisson_nll_loss(
     input: Tensor, target: Tensor, log_input: bool = True, full: bool = False, size_average: bool | None = None,
     eps: float = 1e-8, reduce: bool | None = None, reduction: str = "mean",
@@ -45,6 +48,7 @@ def poisson_nll_loss(
     return _reduce(losses, reduction_of(size_average, reduce, reduction))
 
 
+@widened
 def ctc_loss(
     log_probs: Tensor, targets: Tensor, input_lengths: Tensor | Sequence[int], target_lengths: Tensor | Sequence[int],
     blank: int = 0, reduction: str = "mean", zero_infinity: bool = False,

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
-from typing import ParamSpec
 
-from microdl._engine import is_tensor, widened
+from microdl._engine import is_tensor, rounded_once
 from microdl._errors import ShapeError
 from microdl._ops.activation import hardtanh, logsigmoid, relu
 from microdl._ops.compare import where
@@ -16,13 +14,6 @@ from microdl._size import broadcast
 from microdl._tensor import Tensor
 from microdl.nn.functional._distance import cosine_similarity, pairwise_distance
 from microdl.nn.functional._listening import LossCall, announce
-
-Parameters = ParamSpec("Parameters")
-
-
-def rounded_once(loss: Callable[Parameters, Tensor]) -> Callable[Parameters, Tensor]:
-    """Compute a loss of 16-bit floats in float32, as its terms and their sum could each overflow or vanish."""
-    return widened(loss, deciding=2)
 
 
 def reduction_of(size_average: bool | None, reduce: bool | None, reduction: str) -> str:

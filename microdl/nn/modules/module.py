@@ -12,7 +12,7 @@ from microdl import _dtype
 from microdl._device import DeviceLike
 from microdl._engine import no_grad, state
 from microdl._errors import DTypeError
-from microdl._ops.copying import parse_destination
+from microdl._ops.copying import parse_destination, restrided
 from microdl._ops.creation import empty_like
 from microdl._ops.history import RemovableHandle
 from microdl._ops.shared import share
@@ -305,11 +305,16 @@ class Module:
     def to(
         self, *args: Any, device: Any = None, dtype: Any = None, non_blocking: bool = False, memory_format: Any = None
     ) -> Self:
-        """Move to a device, or convert the floating-point tensors to a dtype. `memory_format` has no effect."""
+        """Move to a device, convert the floating-point tensors to a dtype, or give the 4-D and 5-D ones a format."""
         device, dtype = parse_destination(*args, device=device, dtype=dtype)
         if dtype is not None and not dtype.is_floating_point:
             raise DTypeError(f"Module.to needs a floating-point dtype, got {dtype}")
-        return self._apply(lambda each: each.to(device=device, dtype=dtype if each.is_floating_point() else None))
+
+        def convert(tensor: Tensor) -> Tensor:
+            tensor = tensor.to(device=device, dtype=dtype if tensor.is_floating_point() else None)
+            return tensor if memory_format is None or tensor.ndim not in (4, 5) else restrided(tensor, memory_format)
+
+        return self._apply(convert)
 
     def to_empty(self, *, device: DeviceLike | None, recurse: bool = True) -> Self:
         """Move to a device without copying any values, as a model built on "meta" must."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from microdl._ops.random import Generator, default_generator, get_rng_state, set_rng_state
+from microdl._ops.random import Generator, default_generator, get_rng_state, private_stream, set_rng_state
 from microdl.utils.data._workers import get_worker_info
 
 
@@ -41,7 +41,7 @@ def seeded(seed: int, generator: Generator | None = None, insist: bool = False) 
     """Seed the global generators and one more for the block, then put back the states they had.
 
     Other threads share the global ones, and would then draw the same numbers twice. So those are left alone if such a
-    thread might draw, unless the main thread `insist`s.
+    thread might draw, unless the main thread `insist`s. microdl's is then replaced for this thread only.
     """
     this = threading.current_thread()
     alone = this is threading.main_thread() and (
@@ -49,6 +49,8 @@ def seeded(seed: int, generator: Generator | None = None, insist: bool = False) 
     )
     with ExitStack() as restoring:
         sources = [*_global_generators()] if alone or get_worker_info() else []
+        if not sources:
+            restoring.enter_context(private_stream(seed))
         sources += [(each.get_state, each.set_state, each.manual_seed) for each in [generator] if each is not None]
         for get_state, set_state, set_seed in sources:
             restoring.callback(set_state, get_state())
