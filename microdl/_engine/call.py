@@ -64,7 +64,7 @@ class Call:
         self.backward_kernel = self.backend.kernels.get(f"{op.name}_backward")
         is_half = self.operand_dtype in _dtype.HALF_TYPES and self.backend is not META
         self.widens = is_half and op.computes and self.dtype is not _dtype.float32
-        self._keepings: dict[tuple[bool, ...], Keeping] = {}
+        self._keepings: dict[int, Keeping] = {}
 
     def _operand_dtype(self) -> _dtype.dtype:
         types = list(dict.fromkeys(self.specs[place].dtype for place in self.operands))
@@ -124,10 +124,14 @@ class Call:
                 rules[place] = Rule(functools.partial(function, **bound), reads)
         return rules
 
-    def keeping(self, needs: tuple[bool, ...]) -> Keeping:
-        """What to keep for backward, given for each operand whether it requires a gradient."""
+    def keeping(self, args: tuple[Any, ...] | None) -> Keeping:
+        """What to keep for backward, given the arguments; with None, as if all required a gradient."""
+        needs = 0  # a bit for each place
+        for place in self.operands:
+            if args is None or args[place]._requires_grad:
+                needs |= 1 << place
         if needs not in self._keepings:
-            sources = [place for place, need in zip(self.operands, needs, strict=True) if need and place in self.rules]
+            sources = [place for place in self.operands if needs >> place & 1 and place in self.rules]
             tensors = {*self.specs, *range(self.arity, self.arity + 1 + len(self.op.extras))}
             kept = tensors & self.op.saves(self, sources)
             results = {self.arity: 0} if self.arity in kept else {}

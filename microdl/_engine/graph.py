@@ -114,12 +114,13 @@ class OpNode(Node):
 
     def __init__(self, call: Call, args: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> None:
         self.call = call
-        sources, kept, dropped, results = call.keeping(tuple([args[place]._requires_grad for place in call.operands]))
+        sources, kept, dropped, results = call.keeping(args)
         if not sources:
             return
         self.sources, self.order, self.edges = sources, next(_counter), []
         for place in sources:
-            self.edges.append((args[place]._node or args[place], args[place]._output))
+            source = args[place]
+            self.edges.append((source, 0) if source._node is None else (source._node, source._output))
         values, result = [*args, *outputs], outputs[0]
         for place in dropped:
             values[place] = None
@@ -161,15 +162,17 @@ class OpNode(Node):
                 f"backward through {self.title} needs a gradient of {call.dtype} {call.shape}, got {gradient.dtype} "
                 f"{array.shape}: was the .data of its result, or of the gradient, replaced?"
             )
-        results: Any = NotImplemented
+        computed: Any = NotImplemented
         if kernel is not None and self.has_kernel and not runs_rules():
             # kernel(g, *args, *outputs, needs=places, overwrite=bool) gives an array for each operand
             arrays = list(values)
             for place, _, _, _ in self.saved.stamps:
                 arrays[place] = values[place]._array
-            results = kernel(array, *arrays, needs=sources, overwrite=expendable)
-        if results is not NotImplemented:
-            results = [wrap(results[place], call.backend) for place in sources]
+            computed = kernel(array, *arrays, needs=sources, overwrite=expendable)
+        if computed is not NotImplemented:
+            results: list[Tensor | None] = []
+            for place in sources:  # a comprehension would cost a call
+                results.append(wrap(computed[place], call.backend))
         else:
             if deferred is not None:
                 gradient = deferred.backward({0: gradient}, None, False)[0]

@@ -7,19 +7,15 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from microdl._dtype import HALF_TYPES, float32, promote_types
-from microdl._engine.variable import is_tensor
+from microdl._engine.variable import Variable, is_tensor
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 
-def _is_half(value: Any) -> bool:
-    return is_tensor(value) and value._array.itemsize == 2 and value.dtype in HALF_TYPES
-
-
 def widen(value: Any) -> Any:
     """A tensor of 16-bit floats as float32, and anything else as it is."""
-    return value.to(float32) if _is_half(value) else value
+    return value.to(float32) if is_tensor(value) and value.dtype in HALF_TYPES else value
 
 
 def widened(formula: Callable[Parameters, Result], deciding: int = 1) -> Callable[Parameters, Result]:
@@ -30,7 +26,8 @@ def widened(formula: Callable[Parameters, Result], deciding: int = 1) -> Callabl
 
     @functools.wraps(formula)
     def compute(*args: Any, **kwargs: Any) -> Any:
-        if not _is_half(args[0] if args else next(iter(kwargs.values()), None)):
+        first = args[0] if args else next(iter(kwargs.values()), None)
+        if not (isinstance(first, Variable) and first._array.itemsize == 2 and first.dtype in HALF_TYPES):
             return formula(*args, **kwargs)
         tensors = [each for each in (*args, *kwargs.values())[:deciding] if is_tensor(each)]
         dtype = functools.reduce(promote_types, [each.dtype for each in tensors if each.ndim or each is tensors[0]])

@@ -90,7 +90,8 @@ class _Walk:
         if type(gradient) is Deferred:
             self._release(gradient.node)
             _, gradient, owned = gradient
-        self._release(node)
+        if not self.retain_graph:
+            node.saved.release()
         trusted, handed_on, found = self.may_own and node.returns_new_tensors, owned and len(results) == 1, []
         for place, result in enumerate(results):
             if result is not None:
@@ -114,9 +115,9 @@ class _Walk:
         if self.needed is not None and id(step) not in self.needed:
             return
         if isinstance(step, Variable):
-            if id(step) in self.leaves:
-                gradient, owned = self._sum(*self.leaves[id(step)][1:], gradient, owned)
-            self.leaves[id(step)] = step, gradient, owned
+            if (key := id(step)) in self.leaves:
+                gradient, owned = self._sum(*self.leaves[key][1:], gradient, owned)
+            self.leaves[key] = step, gradient, owned
         elif (arrived := self.pending.get(step)) is not None:
             arrived[output] = self._sum(*arrived[output], gradient, owned) if output in arrived else (gradient, owned)
         else:
@@ -176,7 +177,8 @@ def seed_for(output: Tensor, gradient: Tensor | None) -> tuple[Tensor, Tensor]:
     if gradient is None:
         if output._array.size != 1:
             raise ShapeError(f"backward needs a scalar output or an explicit gradient, got an output of shape {shape}")
-        return output, wrap(output._backend.xp.ones(shape, output._array.dtype), output._backend)
+        (one := output._backend.xp.empty(shape, output._array.dtype)).fill(1)  # a third of the time of `ones`
+        return output, wrap(one, output._backend)
     if not is_tensor(gradient):
         raise TypeError(f"backward needs a Tensor as the gradient, got {type(gradient).__name__}")
     if gradient._array.shape != shape or gradient._backend is not output._backend:
@@ -202,7 +204,9 @@ def accumulate(tensor: Tensor, gradient: Tensor, owned: bool) -> None:
             gradient = gradient._packed_copy()
         elif not owned:
             gradient = gradient.clone()
-        tensor._grad = relaid(gradient, tensor._strides and preserving(array.shape, spec_of(tensor)))
+        if gradient._storage.array is not None or gradient._strides or tensor._strides:
+            gradient = relaid(gradient, tensor._strides and preserving(array.shape, spec_of(tensor)))
+        tensor._grad = gradient
 
 
 def for_users(gradient: Tensor) -> Tensor:

@@ -94,6 +94,7 @@ def wrap(array: Array, backend: Backend, strides: Strides | None = None) -> Tens
     tensor._strides = strides
     tensor._base = None
     tensor._requires_grad = False
+    tensor._node = None
     return tensor
 
 

@@ -38,7 +38,7 @@ def write(target: Tensor, op: Op, args: tuple[Any, ...]) -> Tensor:
     # Copy the arguments that alias the target, and the target itself if a rule reads it.
     read: tuple[int, ...] = ()
     if levels or (tracked and grad_enabled):
-        read = call.keeping(tuple([bool(levels) or args[place]._requires_grad for place in call.operands])).kept
+        read = call.keeping(None if levels else args).kept
     for place in call.specs:
         if args[place]._storage is target._storage and (args[place] is not target or place in read):
             args = (*args[:place], args[place].clone(), *args[place + 1 :])
