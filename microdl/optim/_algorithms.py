@@ -1,11 +1,12 @@
-"""The built-in optimizers. Each is its options plus the update of one parameter.
+"""The built-in optimizers. Each is its options and its state, around one of the formulas in `_ops/updates.py`.
 
 `foreach`, `fused` and `capturable` choose among PyTorch's implementations. They are accepted and have no effect.
 """
 
 from __future__ import annotations
 
-import math
+import inspect
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +14,8 @@ from microdl._dtype import dtype as DType
 from microdl._dtype import float32, promote_types
 from microdl._engine import enable_grad, no_grad
 from microdl._errors import ShapeError
-from microdl._ops.creation import full_like, tensor, zeros_like
-from microdl._ops.updates import adam_update, descent_gradient, sgd_update
+from microdl._ops import updates
+from microdl._ops.creation import full_like, tensor
 from microdl._tensor import Tensor
 from microdl.optim.optimizer import Optimizer, Params
 
@@ -33,6 +34,7 @@ class _Elementwise(Optimizer):
     small gradient would vanish, and a slow average would stand still.
     """
 
+    _update: updates.Update
     _moments: tuple[str, ...]  # the names of those tensors
 
     def __init__(self, params: Params, **defaults: Any) -> None:
@@ -54,24 +56,26 @@ class _Elementwise(Optimizer):
         if closure is not None:
             with enable_grad():
                 loss = closure()
+        calls = []
         with no_grad():
             for group in self.param_groups:
                 keeps_state = self._keeps_state(group)
                 for parameter in group["params"]:
                     if (grad := parameter._grad) is not None:
-                        update = self._update_widened if parameter.itemsize == 2 else self._update
-                        update(parameter, grad, self.state[parameter] if keeps_state else {}, group)
+                        state = self.state[parameter] if keeps_state else {}
+                        if parameter._array.itemsize == 2:
+                            state |= {
+                                name: state[name].float() for name in self._moments if state.get(name) is not None
+                            }
+                        calls.append((parameter, grad, *self._arguments(parameter, state, group)))
+            self._update.each(calls)
         return loss
 
     def _keeps_state(self, group: Options) -> bool:
         return True
 
-    def _update_widened(self, parameter: Tensor, grad: Tensor, state: State, group: Options) -> None:
-        state.update({name: state[name].float() for name in self._moments if state.get(name) is not None})
-        self._update(wide := parameter.float(), grad.float(), state, group)
-        parameter.copy_(wide)
-
-    def _update(self, parameter: Tensor, grad: Tensor, state: State, group: Options) -> None:
+    def _arguments(self, parameter: Tensor, state: State, group: Options) -> tuple[Any, ...]:
+        """What the update takes after the parameter and its gradient. This counts the step, and starts the state."""
         raise NotImplementedError
 
     def _adopt_state(self, saved: State, parameter: Tensor) -> State:
@@ -89,6 +93,13 @@ class _Elementwise(Optimizer):
         return promote_types(parameter.dtype, float32)
 
 
+def only_updates(optimizer: Any) -> bool:
+    """Whether this optimizer's step is a built-in update and nothing more, so that it heeds `watched_loss`."""
+    if inspect.unwrap(type(optimizer).step) is not inspect.unwrap(_Elementwise.step) or "step" in vars(optimizer):
+        return False
+    return not (optimizer._hooks("step", "pre") or optimizer._hooks("step", "post"))
+
+
 def _scalar(value: float) -> Tensor:
     return tensor(value, dtype=float32, device="cpu")
 
@@ -103,11 +114,19 @@ def _count_step(state: State) -> float:
     return step
 
 
-def _moment(state: State, name: str, parameter: Tensor) -> Tensor:
-    """The running average called `name`, which starts at zero."""
+def _full(parameter: Tensor, value: float) -> Tensor:
+    return full_like(parameter, value, dtype=promote_types(parameter.dtype, float32))
+
+
+def _moment(state: State, name: str, parameter: Tensor, start: float = 0) -> Tensor:
+    """The running average or sum called `name`."""
     if name not in state:
-        state[name] = zeros_like(parameter)
+        state[name] = _full(parameter, start)
     return state[name]
+
+
+_options = operator.itemgetter("eps", "weight_decay", "maximize")
+_adam_options = operator.itemgetter("eps", "weight_decay", "decoupled_weight_decay", "maximize")
 
 
 class SGD(_Elementwise):
@@ -116,6 +135,7 @@ class SGD(_Elementwise):
     With `nesterov`, p -= lr (g + momentum v).
     """
 
+    _update = updates.sgd_update
     _moments = ("momentum_buffer",)
 
     def __init__(
@@ -133,20 +153,19 @@ class SGD(_Elementwise):
     def _keeps_state(self, group: Options) -> bool:
         return bool(group["momentum"])
 
-    def _update(self, parameter: Tensor, grad: Tensor, state: State, group: Options) -> None:
+    def _arguments(self, parameter: Tensor, state: State, group: Options) -> tuple[Any, ...]:
         velocity, momentum, dampening = None, group["momentum"], group["dampening"]
         if momentum and (velocity := state.get("momentum_buffer")) is None:
-            velocity = state["momentum_buffer"] = zeros_like(parameter)
+            velocity = state["momentum_buffer"] = _full(parameter, 0)
             dampening = 0
         lr, weight_decay = float(group["lr"]), float(group["weight_decay"])
-        sgd_update(
-            parameter, grad, velocity, lr, momentum, dampening, weight_decay, group["nesterov"], group["maximize"]
-        )
+        return velocity, lr, momentum, dampening, weight_decay, group["nesterov"], group["maximize"]
 
 
 class Adam(_Elementwise):
     """Adam: p -= lr m / (sqrt(v) + eps), where m and v are bias-corrected running averages of g and g²."""
 
+    _update = updates.adam_update
     _moments = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
     def __init__(
@@ -161,15 +180,11 @@ class Adam(_Elementwise):
             decoupled_weight_decay=decoupled_weight_decay,
         )  # fmt: skip
 
-    def _update(self, parameter: Tensor, grad: Tensor, state: State, group: Options) -> None:
+    def _arguments(self, parameter: Tensor, state: State, group: Options) -> tuple[Any, ...]:
         step = _count_step(state)
         mean, square = _moment(state, "exp_avg", parameter), _moment(state, "exp_avg_sq", parameter)
         peak = _moment(state, "max_exp_avg_sq", parameter) if group["amsgrad"] else None
-        beta1, beta2 = group["betas"]
-        adam_update(
-            parameter, grad, mean, square, peak, step, float(group["lr"]), beta1, beta2, group["eps"],
-            group["weight_decay"], group["decoupled_weight_decay"], group["maximize"],
-        )  # fmt: skip
+        return mean, square, peak, step, float(group["lr"]), *group["betas"], *_adam_options(group)
 
 
 class AdamW(Adam):
@@ -194,6 +209,7 @@ class AdamW(Adam):
 class Adamax(_Elementwise):
     """Adam with a decaying maximum, u = max(beta2 u, |g| + eps), in place of sqrt(v): p -= lr m / u."""
 
+    _update = updates.adamax_update
     _moments = ("exp_avg", "exp_inf")
 
     def __init__(
@@ -206,28 +222,15 @@ class Adamax(_Elementwise):
             differentiable=differentiable, capturable=capturable,
         )  # fmt: skip
 
-    def _update(self, parameter: Tensor, grad: Tensor, state: State, group: Options) -> None:
-        step, (beta1, beta2) = _count_step(state), group["betas"]
-        grad = descent_gradient(parameter, grad, group["weight_decay"], group["maximize"])
-        mean = _moment(state, "exp_avg", parameter).lerp_(grad, 1 - beta1)
-        peak = _moment(state, "exp_inf", parameter).mul_(beta2).clamp_min_(grad.abs().add_(group["eps"]))
-        parameter.addcdiv_(mean, peak, value=-float(group["lr"]) / (1 - beta1**step))
-
-
-def _adam_averages(parameter: Tensor, grad: Tensor, state: State, group: Options) -> tuple[Tensor, Tensor, Tensor]:
-    """Apply the weight decay, and return g and the running averages of g and g²."""
-    (beta1, beta2), decay = group["betas"], group["weight_decay"]
-    if decay and group["decoupled_weight_decay"]:
-        parameter.mul_(1 - float(group["lr"]) * decay)
-        decay = 0
-    grad = descent_gradient(parameter, grad, decay, group["maximize"])
-    mean = _moment(state, "exp_avg", parameter).lerp_(grad, 1 - beta1)
-    return grad, mean, _moment(state, "exp_avg_sq", parameter).mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+    def _arguments(self, parameter: Tensor, state: State, group: Options) -> tuple[Any, ...]:
+        step, moments = _count_step(state), [_moment(state, name, parameter) for name in self._moments]
+        return *moments, step, float(group["lr"]), *group["betas"], *_options(group)
 
 
 class NAdam(_Elementwise):
     """Adam with Nesterov's momentum (Dozat, 2016). The momentum rises from beta1 / 2 at the rate `momentum_decay`."""
 
+    _update = updates.nadam_update
     _moments = ("exp_avg", "exp_avg_sq")
 
     def __init__(
@@ -241,21 +244,21 @@ class NAdam(_Elementwise):
             differentiable=differentiable,
         )  # fmt: skip
 
-    def _update(self, parameter: Tensor, grad: Tensor, state: State, group: Options) -> None:
-        step, lr, (beta1, beta2) = _count_step(state), float(group["lr"]), group["betas"]
-        now, ahead = (beta1 * (1 - 0.96 ** (each * group["momentum_decay"]) / 2) for each in (step, step + 1))
+    def _arguments(self, parameter: Tensor, state: State, group: Options) -> tuple[Any, ...]:
+        step, betas = _count_step(state), group["betas"]
+        now, ahead = (betas[0] * (1 - 0.96 ** (each * group["momentum_decay"]) / 2) for each in (step, step + 1))
         if "mu_product" not in state:
             state["mu_product"] = _scalar(1)
         product = float(state["mu_product"].mul_(now))  # of all the momenta so far
-        grad, mean, square = _adam_averages(parameter, grad, state, group)
-        spread = (square / (1 - beta2**step)).sqrt_().add_(group["eps"])
-        direction = (grad * ((1 - now) / (1 - product))).add_(mean, alpha=ahead / (1 - product * ahead))
-        parameter.addcdiv_(direction, spread, value=-lr)
+        moments = [_moment(state, name, parameter) for name in self._moments]
+        shares = (1 - now) / (1 - product), ahead / (1 - product * ahead)
+        return *moments, *shares, step, float(group["lr"]), *betas, *_adam_options(group)
 
 
 class RAdam(_Elementwise):
     """Rectified Adam (Liu et al., 2020): p -= lr m while v rests on too few steps, then Adam with a damped rate."""
 
+    _update = updates.radam_update
     _moments = ("exp_avg", "exp_avg_sq")
 
     def __init__(
@@ -268,21 +271,15 @@ class RAdam(_Elementwise):
             capturable=capturable, decoupled_weight_decay=decoupled_weight_decay, differentiable=differentiable,
         )  # fmt: skip
 
-    def _update(self, parameter: Tensor, grad: Tensor, state: State, group: Options) -> None:
-        step, (beta1, beta2) = _count_step(state), group["betas"]
-        _, mean, square = _adam_averages(parameter, grad, state, group)
-        lr, limit = float(group["lr"]) / (1 - beta1**step), 2 / (1 - beta2) - 1
-        span = limit - 2 * step * beta2**step / (1 - beta2**step)  # how many steps v averages, in effect
-        if span <= 5:
-            parameter.add_(mean, alpha=-lr)
-            return
-        damping = (span - 4) * (span - 2) * limit / ((limit - 4) * (limit - 2) * span)
-        parameter.addcdiv_(mean, square.sqrt().add_(group["eps"]), value=-lr * math.sqrt(damping * (1 - beta2**step)))
+    def _arguments(self, parameter: Tensor, state: State, group: Options) -> tuple[Any, ...]:
+        step, moments = _count_step(state), [_moment(state, name, parameter) for name in self._moments]
+        return *moments, step, float(group["lr"]), *group["betas"], *_adam_options(group)
 
 
 class RMSprop(_Elementwise):
     """RMSprop: p -= lr g / (sqrt(v) + eps), where v is a running average of g², or g's variance if `centered`."""
 
+    _update = updates.rmsprop_update
     _moments = ("square_avg", "momentum_buffer", "grad_avg")
 
     def __init__(
@@ -295,23 +292,18 @@ class RMSprop(_Elementwise):
             capturable=capturable, foreach=foreach, maximize=maximize, differentiable=differentiable,
         )  # fmt: skip
 
-    def _update(self, parameter: Tensor, grad: Tensor, state: State, group: Options) -> None:
-        alpha = group["alpha"]
+    def _arguments(self, parameter: Tensor, state: State, group: Options) -> tuple[Any, ...]:
         _count_step(state)
-        grad = descent_gradient(parameter, grad, group["weight_decay"], group["maximize"])
-        square = _moment(state, "square_avg", parameter).mul_(alpha).addcmul_(grad, grad, value=1 - alpha)
-        if group["centered"]:
-            mean = _moment(state, "grad_avg", parameter).lerp_(grad, 1 - alpha)
-            square = square - mean * mean
-        direction = grad / square.sqrt().add_(group["eps"])
-        if group["momentum"] > 0:
-            direction = _moment(state, "momentum_buffer", parameter).mul_(group["momentum"]).add_(direction)
-        parameter.add_(direction, alpha=-float(group["lr"]))
+        square = _moment(state, "square_avg", parameter)
+        mean = _moment(state, "grad_avg", parameter) if group["centered"] else None
+        velocity = _moment(state, "momentum_buffer", parameter) if group["momentum"] > 0 else None
+        return square, mean, velocity, float(group["lr"]), group["alpha"], group["momentum"], *_options(group)
 
 
 class Adagrad(_Elementwise):
     """Adagrad: p -= lr g / (sqrt(s) + eps), where s sums g² and lr is divided by 1 + lr_decay (step - 1)."""
 
+    _update = updates.adagrad_update
     _moments = ("sum",)
 
     def __init__(
@@ -325,17 +317,15 @@ class Adagrad(_Elementwise):
             differentiable=differentiable, fused=fused,
         )  # fmt: skip
 
-    def _update(self, parameter: Tensor, grad: Tensor, state: State, group: Options) -> None:
+    def _arguments(self, parameter: Tensor, state: State, group: Options) -> tuple[Any, ...]:
         lr = float(group["lr"]) / (1 + (_count_step(state) - 1) * group["lr_decay"])
-        if "sum" not in state:
-            state["sum"] = full_like(parameter, group["initial_accumulator_value"])
-        grad = descent_gradient(parameter, grad, group["weight_decay"], group["maximize"])
-        parameter.addcdiv_(grad, state["sum"].addcmul_(grad, grad).sqrt().add_(group["eps"]), value=-lr)
+        return _moment(state, "sum", parameter, group["initial_accumulator_value"]), lr, *_options(group)
 
 
 class Adadelta(_Elementwise):
     """Adadelta: p -= lr d with d = g sqrt((u + eps) / (v + eps)), where u and v are running averages of d² and g²."""
 
+    _update = updates.adadelta_update
     _moments = ("square_avg", "acc_delta")
 
     def __init__(
@@ -349,12 +339,7 @@ class Adadelta(_Elementwise):
             foreach=foreach, differentiable=differentiable,
         )  # fmt: skip
 
-    def _update(self, parameter: Tensor, grad: Tensor, state: State, group: Options) -> None:
-        rho, eps = group["rho"], group["eps"]
+    def _arguments(self, parameter: Tensor, state: State, group: Options) -> tuple[Any, ...]:
         _count_step(state)
-        grad = descent_gradient(parameter, grad, group["weight_decay"], group["maximize"])
-        square = _moment(state, "square_avg", parameter).mul_(rho).addcmul_(grad, grad, value=1 - rho)
-        delta_square = _moment(state, "acc_delta", parameter)
-        delta = (delta_square + eps).div_(square + eps).sqrt().mul_(grad)
-        delta_square.mul_(rho).addcmul_(delta, delta, value=1 - rho)
-        parameter.add_(delta, alpha=-float(group["lr"]))
+        moments = [_moment(state, name, parameter) for name in self._moments]
+        return *moments, float(group["lr"]), group["rho"], *_options(group)

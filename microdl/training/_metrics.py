@@ -14,7 +14,7 @@ from microdl._kernels.backend import Array, Backend
 from microdl._tensor import Tensor
 from microdl.nn.functional._listening import announce
 from microdl.training._plots import plot_confusion
-from microdl.training._readings import Reading, read
+from microdl.training._readings import Reading, count_right_on_gpu, read
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -76,6 +76,13 @@ class Accumulator:
 
 class Accuracy(Accumulator):
     """The counts behind `accuracy`."""
+
+    def update(self, output: Tensor, target: Tensor) -> None:
+        """Count one batch."""
+        if type(self) is Accuracy and (counts := count_right_on_gpu(output, target, self.ignore_index)) is not None:
+            self._add({"classes": (wrap(counts, output._backend), None)})
+        else:
+            super().update(output, target)
 
     def _count(self, reading: Reading, backend: Backend) -> Array:
         right = self._right(reading, backend) & reading.valid

@@ -37,13 +37,8 @@ def read(name: str, output: Tensor, target: Tensor, ignore_index: int | None) ->
         raise TypeError(f"{name} needs Tensors, got {type(output).__name__} and {type(target).__name__}")
     scores, labels = _values(output), _values(target if target.device == output.device else target.to(output.device))
     scores = scores if scores.ndim > 1 else scores.reshape(-1, 1)
-    calls = heard(LossCall)
-    calls = [call for call in calls if call.input.numel() == scores.size] or calls
-    if ignore_index is None:
-        ignore_index = next((call.ignore_index for call in calls if call.reads == "classes"), None)
-
-    one_each = (len(scores), 1, *scores.shape[2:])
-    if scores.shape[1] > 1 and labels.shape in (one_each, one_each[:1] + one_each[2:]):
+    calls, ignore_index = _losses_of(scores, ignore_index)
+    if _has_one_label_each(scores, labels):
         return {"classes": _classes(scores.argmax(1, keepdims=True), labels, ignore_index, scores)}
     if [size for size in scores.shape if size != 1] != [size for size in labels.shape if size != 1]:
         raise ShapeError(
@@ -63,6 +58,37 @@ def read(name: str, output: Tensor, target: Tensor, ignore_index: int | None) ->
     return readings | _yes_or_no(scores, labels.astype("float32"), ignore_index, yes_or_no)
 
 
+def count_right_on_gpu(output: Any, target: Any, ignore_index: int | None) -> Array | None:
+    """For scores and class labels on a GPU: in one launch, how many of `read`'s guesses are right, and are valid."""
+    if not all(isinstance(each, Tensor) and each.is_cuda and each.numel() for each in (output, target)):
+        return None
+    scores, labels = array_of(output), array_of(target)
+    if not (output.is_floating_point() and scores.ndim > 1 and _has_one_label_each(scores, labels)):
+        return None
+    ignored = _ignored(scores, _losses_of(scores, ignore_index)[1])
+    return output._backend.kernels["count_right"](scores, labels, *[*ignored, -1, -1][:2])
+
+
+def _losses_of(scores: Array, ignore_index: int | None) -> tuple[list[LossCall], int | None]:
+    """The step's losses that may have read these scores, and unless it is given, the label that they ignored."""
+    calls = heard(LossCall)
+    calls = [call for call in calls if call.input.numel() == scores.size] or calls
+    if ignore_index is None:
+        ignore_index = next((call.ignore_index for call in calls if call.reads == "classes"), None)
+    return calls, ignore_index
+
+
+def _has_one_label_each(scores: Array, labels: Array) -> bool:
+    one_each = (len(scores), 1, *scores.shape[2:])
+    return scores.shape[1] > 1 and labels.shape in (one_each, one_each[:1] + one_each[2:])
+
+
+def _ignored(scores: Array | None, ignore_index: int | None) -> list[int]:
+    """The labels that do not count, besides the negative ones."""
+    void = [_VOID] if scores is not None and scores.shape[1] <= _VOID else []
+    return void if ignore_index is None or ignore_index < 0 else [*void, ignore_index]
+
+
 def _values(tensor: Tensor) -> Array:
     return array_of(tensor.detach().float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor)
 
@@ -70,10 +96,8 @@ def _values(tensor: Tensor) -> Array:
 def _classes(guess: Array, labels: Array, ignore_index: int | None, scores: Array | None = None) -> Reading:
     truth = labels.astype("int64").reshape(guess.shape)
     valid = truth >= 0
-    if scores is not None and scores.shape[1] <= _VOID:
-        valid &= truth != _VOID
-    if ignore_index is not None and ignore_index >= 0:
-        valid &= truth != ignore_index
+    for label in _ignored(scores, ignore_index):
+        valid &= truth != label
     truth = truth * valid
     if scores is None:
         return Reading(guess, truth, valid, False, 1 + max(int(x.max(None, keepdims=False)) for x in (guess, truth)))

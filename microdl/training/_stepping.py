@@ -12,7 +12,8 @@ from microdl.nn.functional._listening import LossCall, heard
 from microdl.nn.utils import clip_grad_norm_
 from microdl.optim import Optimizer
 from microdl.training._guard import Guard
-from microdl.training._tally import Number, as_number, count_targets, is_summed, weighted
+from microdl.training._numbers import Number, plus, weighted
+from microdl.training._tally import count_targets, is_summed
 
 _Optimizers = tuple[Optimizer, ...]
 
@@ -23,7 +24,7 @@ class _Pending:
 
     unit: float  # the targets in a sample, by which shares are kept near 1
     batch: int = -1  # the last that added to it
-    loss: Number = 0.0
+    loss: Number = 0.0  # a sum, only to see if it is finite
     shares: Number = 0.0
     is_mean: bool = True
 
@@ -65,11 +66,11 @@ class Step:
         alone = current_job().size == 1
         pending.batch, pending.is_mean = self._batch, not (is_summed(loss) or (alone and self._batches == 1))
         count = count if self._samples else 0  # a borrowed batch
-        share = count / (pending.unit * self._all_samples) if pending.is_mean else as_number(count != 0)
-        pending.loss, pending.shares = pending.loss + weighted(as_number(loss), share), pending.shares + share
+        share = count / (pending.unit * self._all_samples) if pending.is_mean else count != 0
+        pending.loss, pending.shares = plus(pending.loss, weighted(loss, count)), plus(pending.shares, share)
         if isinstance(share, Tensor) or share or not alone:  # other ranks may wait for this one inside backward
-            scaled = loss * share.to(loss.dtype) if isinstance(share, Tensor) else loss if share == 1 else loss * share
-            scaled.backward(retain_graph=retain_graph, inputs=_trained(optimizers) if only else None)
+            inputs = _trained(optimizers) if only else None
+            loss.backward(_seed(loss, share), retain_graph=retain_graph, inputs=inputs)
         if self._batch == self._batches - 1:
             self._update(optimizers)
 
@@ -93,9 +94,15 @@ class Step:
             sum_gradients(parameters)
         if self._clip_grad_norm is not None:
             clip_grad_norm_(parameters, self._clip_grad_norm)
-        with self._guard.updating(parameters):
-            for optimizer in optimizers:
-                optimizer.step()
+        for optimizer in optimizers:
+            self._guard.step(optimizer)
+
+
+def _seed(loss: Tensor, share: Number) -> Tensor | None:
+    """The gradient of the loss itself, by which all the others are scaled."""
+    if isinstance(share, Tensor):
+        return share.to(loss).view(loss.shape)
+    return None if share == 1 else loss.new_full(loss.shape, share)
 
 
 def _trained(optimizers: _Optimizers) -> list[Tensor]:

@@ -14,14 +14,14 @@ from microdl._errors import ShapeError
 from microdl._tensor import Tensor
 from microdl._tree import leaves_of, rebuilt
 from microdl.distributed._job import current_job
-from microdl.nn.functional._listening import LossCall, heard
+from microdl.nn.functional._listening import LossCall, announce, heard
 from microdl.training._feed import moved
 from microdl.training._metrics import Accumulator, Accuracy, Counted, accuracy
+from microdl.training._numbers import Number, plus, weighted
 
 Metric = Callable[[Any, Any], Tensor | float] | Any  # a mean over the batch, or an object that `accumulates`
 Metrics = Mapping[str, Metric] | Iterable[Metric]
 Values = Mapping[str, Tensor | float]
-Number = Any  # a float, or on a GPU a tensor that is not waited for
 
 
 def accumulates(metric: Any) -> bool:
@@ -77,34 +77,34 @@ def is_summed(value: Any) -> bool:
     return any(event.value is value for event in heard(Summed))
 
 
+class _Targets(NamedTuple):
+    """What a loss divided by, kept so that it is counted once."""
+
+    call: LossCall
+    count: Number
+
+
 def count_targets(calls: Iterable[LossCall]) -> tuple[Number, int] | None:
     """What these cross-entropies divided by, and how many targets they had; None if they took no mean of classes."""
     count: Number = 0.0
     targets = 0
-    for reads, _, target, reduction, weight, ignore_index in calls:
-        if reads == "classes" and reduction == "mean" and not target.is_floating_point():
-            counted = array_of(labels := target.long()) != ignore_index
-            if weight is not None:
-                places = wrap(array_of(labels) * counted, target._backend)
-                counted = array_of(weight.detach().double().take(places)) * counted
-            total = counted.sum(None, "float64")
-            total = wrap(total, target._backend) if target.is_cuda else float(total)
-            count, targets = count + total, targets + target.numel()
+    for call in calls:
+        if call.reads == "classes" and call.reduction == "mean" and not call.target.is_floating_point():
+            if (known := next((each for each in heard(_Targets) if each.call is call), None)) is None:
+                announce(known := _Targets(call, _count(call.target.long(), call.weight, call.ignore_index)))
+            count, targets = plus(count, known.count), targets + call.target.numel()
     return (count, targets) if targets else None
 
 
-def as_number(value: Tensor | float) -> Number:
-    """One number, in double precision."""
-    if not isinstance(value, Tensor):
-        return float(value)
-    return value.detach().double().reshape(()) if value.is_cuda else float(value.item())
-
-
-def weighted(value: Number, weight: Number) -> Number:
-    """The product, which is 0 for a weight of 0: a mean of nothing is NaN."""
-    if isinstance(weight, Tensor):
-        return (value * weight).masked_fill(weight == 0, 0)
-    return value * weight if weight else 0.0
+def _count(target: Tensor, weight: Tensor | None, ignore_index: int | None) -> Number:
+    backend, labels = target._backend, array_of(target)
+    if target.is_cuda:
+        weights = None if weight is None else array_of(weight)
+        return wrap(backend.kernels["count_targets"](labels, weights, ignore_index), backend)
+    counted = labels != ignore_index
+    if weight is not None:
+        counted = array_of(weight.detach().double().take(wrap(labels * counted, backend))) * counted
+    return float(counted.sum(None, "float64"))
 
 
 class Sums:
@@ -121,7 +121,7 @@ class Sums:
             if isinstance(value, Tensor) and value.numel() != 1:
                 raise ShapeError(f"{name} must be one number, its mean over the batch, got shape {tuple(value.shape)}")
             count = ((count_targets(heard(LossCall)) if name == "loss" else None) or (samples,))[0]
-            total = as_number(value) if is_summed(value) else weighted(as_number(value), count)
+            total = weighted(value, 1 if is_summed(value) else count)
             self._add(name, total, count, counters[id(value)]._counts if id(value) in counters else None)
 
     def add(self, state: Mapping[str, Any]) -> None:
@@ -155,7 +155,7 @@ class Sums:
         else:  # counts serve only if they cover every batch, and a checkpoint of version 1 has none
             self.counters.pop(name, None)
         total_so_far, count_so_far = self.totals.get(name, (0.0, 0))
-        self.totals[name] = total_so_far + total, count_so_far + count
+        self.totals[name] = plus(total_so_far, total), plus(count_so_far, count)
 
 
 class Tally:

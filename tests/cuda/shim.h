@@ -1,7 +1,8 @@
 // Just enough of CUDA to run the kernels' own source on the CPU: a block at a time, with a fiber for each thread.
 //
 // Each thread runs as far as the next barrier before another starts, in rising and falling order by turns, so a
-// missing barrier gives a wrong result. It cannot show races between blocks, the hardware's rounding, or speed.
+// missing barrier gives a wrong result. Blocks take both orders too. It cannot show races between blocks, the hardware's
+// rounding, or speed.
 #include <math.h>
 #include <string.h>
 #include <ucontext.h>
@@ -16,7 +17,7 @@
 
 static struct {
     unsigned x;
-} threadIdx, blockIdx;
+} threadIdx, blockIdx, gridDim;
 
 template <class T>
 T min(T a, T b) {
@@ -27,6 +28,12 @@ template <class T>
 T atomicCAS(T* address, T expected, T value) {
     return std::exchange(*address, *address == expected ? value : *address);
 }
+
+static unsigned atomicInc(unsigned* address, unsigned last) {
+    return std::exchange(*address, *address >= last ? 0 : *address + 1);
+}
+
+static void __threadfence() {}
 
 // In place of cuda_fp16.h and cuda_bf16.h.
 using __half = _Float16;
@@ -88,10 +95,11 @@ SWITCHES static void start_fiber() {
 // False if some threads of a block returned while others waited at a barrier.
 static bool run(void (*kernel)(void**), unsigned blocks, void** pointers) {
     static bool started;
-    static unsigned turns;
+    static unsigned turns, launches;
     for (threadIdx.x = 0; !started && threadIdx.x < FIBERS; ++threadIdx.x) start_fiber();
-    started = true, body = kernel, arguments = pointers;
-    for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
+    started = true, body = kernel, arguments = pointers, gridDim.x = blocks, ++launches;
+    for (unsigned block = 0; block < blocks; ++block) {
+        blockIdx.x = launches % 2 ? block : blocks - 1 - block;
         memset(finished, 0, sizeof finished);
         for (unsigned done = 0; done < FIBERS; ++turns) {
             for (unsigned i = 0; i < FIBERS; ++i) {
@@ -123,6 +131,18 @@ int launch(void (*)(Parameters...), unsigned blocks, void** pointers, const size
 }  // namespace shim
 
 static void __syncthreads() { shim::yield(); }
+
+// Stricter than the real one: the whole block must call it, not just the warp.
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, unsigned bits) {
+    static T values[shim::FIBERS];
+    if (mask != 0xFFFFFFFF || bits >= 32) __builtin_trap();
+    values[threadIdx.x] = value;
+    shim::yield();
+    value = values[threadIdx.x ^ bits];
+    shim::yield();
+    return value;
+}
 
 #define EXPORT(kernel)                                                                 \
     extern "C" int launch_##kernel(unsigned blocks, void** pointers, size_t* widths) { \

@@ -36,4 +36,5 @@ def install(monkeypatch):
         monkeypatch.setitem(sys.modules, name, module)
     monkeypatch.setattr(cuda, "in_use", shimmed_gpu())
     stand_in.traffic.clear()
+    stand_in.launches.clear()
     return stand_in

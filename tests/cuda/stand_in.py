@@ -3,7 +3,7 @@
 It has only the functions and parameters listed here, which test_cuda_stand_in.py compares with the real CuPy's. Its
 arrays refuse to mix with NumPy's, computed results are in C order, indices wrap, fresh memory holds NaNs, failed
 factorizations are silent, and `//` and `%` of floats start from the rounded quotient. `traffic` counts the copies to
-and from the host.
+and from the host, and `launches` lists every call that would give the GPU work.
 """
 
 import collections
@@ -18,7 +18,7 @@ import numpy as np
 import scipy.linalg
 import scipy.special
 
-from tests.cuda.shim import RawModule
+from tests.cuda import shim
 
 UFUNCS = """abs absolute add arccos arccosh arcsin arcsinh arctan arctan2 arctanh bitwise_and bitwise_or bitwise_xor
 ceil cos cosh equal exp exp2 expm1 floor floor_divide fmod greater greater_equal hypot invert isfinite isinf isnan
@@ -54,6 +54,18 @@ VIEW_METHODS = {
 }  # fmt: skip
 
 traffic = collections.Counter()
+launches = []  # the name of each, and whether all its arrays were in C order, as CuPy walks them
+
+
+def launched(name, *operands):
+    arrays = [each for each in operands if isinstance(each, np.ndarray) and 0 not in each.strides]
+    launches.append((name, all(each.flags.c_contiguous for each in arrays)))
+
+
+class RawModule(shim.RawModule):
+    def get_function(self, name):
+        launch = super().get_function(name)
+        return lambda *arguments: launched(name) or launch(*arguments)
 
 
 class CUDARuntimeError(RuntimeError):
@@ -129,9 +141,13 @@ class ndarray:
 
     def __getitem__(self, key):
         found = self._host[self._key(key)]
-        return ndarray(found if np.may_share_memory(found, self._host) else np.asarray(found, order="C"))
+        if np.may_share_memory(found, self._host) or not found.size:
+            return ndarray(found)
+        launched("take", self._host)
+        return ndarray(np.asarray(found, order="C"))
 
     def __setitem__(self, key, value):
+        launched("assign", self._host, to_host(value))
         self._host[self._key(key)] = to_host(value)
 
 
@@ -161,7 +177,12 @@ def offer(function, parameters, order="C", on_array=True):
         signature.bind(*args, **kwargs)
         if on_array and not isinstance(args[0][0] if isinstance(args[0], (list, tuple)) else args[0], ndarray):
             raise TypeError(f"{function.__name__} needs a CuPy array, got {type(args[0])}")
-        return to_device(function(*to_host(args), **{name: to_host(each) for name, each in kwargs.items()}), order)
+        first, *rest = to_host(args)
+        result = function(first, *rest, **{name: to_host(each) for name, each in kwargs.items()})
+        for part in first if function is np.concatenate else [first]:  # CuPy copies them one by one
+            if not (isinstance(result, np.ndarray) and np.may_share_memory(result, part)):
+                launched(function.__name__, part, *rest)
+        return to_device(result, order)
 
     return offered
 
@@ -186,6 +207,7 @@ ROUGH = {"floor_divide": floor_divide, "floordiv": floor_divide, "remainder": re
 def ufunc(function):
     def offered(*args, out=None):
         assert not any(getattr(each, "dtype", None) == "bfloat16" for each in args), "few of CuPy's ufuncs take it"
+        launched(function.__name__, *to_host((*args, out)))
         if out is None:
             return to_device(function(*to_host(args)), "C")
         function(*to_host(args), out=to_host(out))
@@ -200,6 +222,7 @@ def atomic(function, *more_types):
     def at(a, indices, b):
         if a.dtype.name not in ("int32", "int64", "float32", "float64", *more_types):
             raise TypeError(f"cupy.{function.__name__}.at does not take {a.dtype}")
+        launched(f"{function.__name__}.at")
         function.at(a._host, a._key(indices), to_host(b))
 
     return at
@@ -229,7 +252,10 @@ def errstate(*, linalg):
 def asarray(a, dtype=None, order=None):
     if isinstance(a, ndarray):
         host = np.asarray(a._host, dtype, order)
-        return a if host is a._host else ndarray(host)
+        if host is a._host:
+            return a
+        launched("asarray", a._host)
+        return ndarray(host)
     traffic["uploads"] += 1
     return ndarray(np.array(a, dtype, order="C"))
 

@@ -9,6 +9,8 @@ import pytest
 
 import microdl
 from microdl._device import backend_of
+from microdl._engine.op import positional
+from microdl._ops import updates
 
 FILES = sorted(path.name for path in Path(microdl._kernels.cuda.__file__).parent.glob("*.cu"))
 FLOATS = [microdl.float16, microdl.bfloat16, microdl.float32, microdl.float64]
@@ -40,13 +42,31 @@ def compile_for():
     return compile_for
 
 
+def module(name):
+    return importlib.import_module(f"microdl._kernels.cuda.{name}")
+
+
+def variants_of(file, dtype):
+    """The macros that the launcher may define."""
+    if file == "tiled.cu":
+        return [{"ROWS": rows, "COLUMNS": columns} for rows, columns in module("convolution").tiles_for(dtype.itemsize)]
+    if file == "pointwise.cu":
+        return [{"CASES": module("pointwise").CASES}] * (dtype.itemsize < 8)
+    if file != "lists.cu":
+        return [{}]
+    lines = []  # every update with all its options on, each in a scope of its own
+    for update in (each for each in vars(updates).values() if isinstance(each, updates.Update)):
+        options = [9 if name == "step" else 0.9 for name in positional(update.definition)[update._tensors :]]
+        lines.append(module("lists").Program(update.definition, [True] * update._tensors, options).statements)
+    return [{}, {"STATEMENTS": " ".join(f"{{ {line} }}" for line in lines)}]
+
+
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("file", FILES)
 def test_cuda_kernels_compile_cleanly(compile_for, device, file, dtype):
     backend_of(device)
-    convolution, launcher = (importlib.import_module(f"microdl._kernels.cuda.{n}") for n in ("convolution", "launcher"))
-    for tile in convolution.tiles_for(dtype.itemsize) if file == "tiled.cu" else [()]:
-        source = launcher.source_of(file, dtype.numpy, tile)
+    for macros in variants_of(file, dtype):
+        source = module("launcher").source_of(file, dtype.numpy, **macros)
         with ThreadPoolExecutor() as threads:
             reports = list(threads.map(compile_for, [source] * 2, ["sm_80", "sm_90"]))
         for report in reports:

@@ -107,9 +107,28 @@ class Poisoned:
             assert microdl.equal(value, self.before[name]), name
 
 
+class Drifting(optim.Adam):
+    """Its step is more than a kernel that knows when to do nothing."""
+
+    def step(self):
+        super().step()
+        for parameter in self.param_groups[0]["params"]:
+            parameter.detach().add_(parameter.grad + 0.01)
+
+
+def hooked(*args, **options):
+    optimizer = optim.SGD(*args, **options)
+    optimizer.register_step_post_hook(lambda *_: optimizer.param_groups[0]["params"][0].detach().mul_(0.9))
+    return optimizer
+
+
 @pytest.mark.parametrize(
-    ("kind", "dtype"), [(optim.Adam, microdl.float32), (optim.RMSprop, microdl.float64), (optim.SGD, microdl.bfloat16)]
-)
+    ("kind", "dtype"),
+    [
+        (optim.Adam, microdl.float32), (optim.RMSprop, microdl.float64), (optim.SGD, microdl.bfloat16),
+        (Drifting, microdl.float32), (hooked, microdl.bfloat16),
+    ],
+)  # fmt: skip
 def test_cuda_non_finite_loss_leaves_the_weights_of_the_step_before(device, tmp_path, kind, dtype):
     run = Poisoned(device, kind, dtype, checkpoint_dir=tmp_path, clip_grad_norm=1.0)
     run.fail()

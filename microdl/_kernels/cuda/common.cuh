@@ -23,12 +23,14 @@ using Real = double;
 using Index = long long;  // counts of pixels fit in 31 bits, but offsets of elements need not
 using Byte = unsigned char;
 
-constexpr int THREADS = 256;
+constexpr int THREADS = 256, WARP = 32;
+constexpr int MOST_SHARING_BLOCKS = 4096;  // in a grid whose sums are split, as in layout.py
 #ifndef RESIDENT_BLOCKS
 #define RESIDENT_BLOCKS 2  // on a multiprocessor, which leaves each thread 128 registers
 #endif
 #define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 #define OPTIONAL  // marks a pointer that may be null
+#define STRIDED   // and one to an array that may have gaps, or another order
 
 template <class T>
 __device__ inline T ceil_div(T count, T size) {
@@ -79,15 +81,77 @@ struct Share {
     }
 };
 
-// The sum of `value` over the block's threads of one channel, for the thread that leads it. All must call this.
+// Combine `value` over the threads whose numbers differ only in the bits from `low` up to `high`, both powers of two.
+// All of the block must call this, and all get their result.
+template <class T, class Combine>
+__device__ inline T across(T value, unsigned low, unsigned high, Combine combine) {
+    __shared__ T values[THREADS];
+    for (unsigned bit = low; bit < high; bit *= 2) {
+        if (bit < WARP) {
+            value = combine(value, __shfl_xor_sync(0xFFFFFFFFu, value, bit));
+            continue;
+        }
+        values[threadIdx.x] = value;
+        __syncthreads();
+        value = combine(value, values[threadIdx.x ^ bit]);
+        __syncthreads();
+    }
+    return value;
+}
+
+template <class T>
+__device__ inline T sum_across(T value, unsigned low, unsigned high) {
+    return across(value, low, high, [](T mine, T other) { return mine + other; });
+}
+
+// The sum of `value` over the block's threads of one channel.
 template <class T>
 __device__ inline T channel_total(T value, Partition partition) {
-    __shared__ T values[THREADS];
-    values[threadIdx.x] = value;
+    return sum_across(value, partition.lanes, THREADS);
+}
+
+// Where the blocks that share a sum meet. There is one for all kernels, which run in turn and leave it ready.
+struct Meeting {
+    double parts[MOST_SHARING_BLOCKS][2][WARP];
+    unsigned arrived[MOST_SHARING_BLOCKS];
+};
+
+// Add up each of `sums` over all the threads of a channel, in all its splits. The block that arrives last adds the
+// parts, in an order that does not depend on which it is. True for the one thread that is to write the totals.
+template <int COUNT>
+__device__ inline bool finish_sums(double (&sums)[COUNT], const Share& share, Partition partition, Meeting* meeting) {
+    for (double& sum : sums) sum = channel_total(sum, partition);
+    if (partition.splits == 1) return share.leads;
+    const unsigned lane = threadIdx.x % partition.lanes, splits = partition.splits;
+    const unsigned party = share.task * ceil_div(partition.channels, partition.lanes) + share.channel / partition.lanes;
+    volatile double(*parts)[2][WARP] = meeting->parts + party * splits;
+    if (threadIdx.x == lane)
+        for (int i = 0; i < COUNT; ++i) parts[share.split][i][lane] = sums[i];
+    __shared__ bool is_last;
+    __threadfence();
     __syncthreads();
-    if (int(threadIdx.x) < partition.lanes)
-        for (int other = threadIdx.x + partition.lanes; other < THREADS; other += partition.lanes)
-            value += values[other];
+    if (threadIdx.x == 0) is_last = atomicInc(&meeting->arrived[party], splits - 1) == splits - 1;  // and wraps to 0
     __syncthreads();
-    return value;
+    if (!is_last) return false;
+    __threadfence();
+    for (int i = 0; i < COUNT; ++i) {
+        double sum = 0;
+        for (unsigned split = threadIdx.x / partition.lanes; split < splits; split += THREADS / partition.lanes)
+            sum += parts[split][i][lane];
+        sums[i] = channel_total(sum, partition);
+    }
+    return share.leads;
+}
+
+// A mean as the sum of two Reals, so that subtracting it loses nothing even far from zero.
+struct Centre {
+    Real high, low;
+
+    __device__ explicit Centre(double mean) : high(Real(mean)), low(Real(mean - high)) {}
+    __device__ Real deviation(Stored value) const { return Real(value) - high - low; }
+};
+
+// Unless a fault is on record already, record one: (number of the check, index).
+__device__ inline void report(Index* fault, Index check, Index index) {
+    if (atomicCAS(reinterpret_cast<unsigned long long*>(fault), 0ull, (unsigned long long)check) == 0) fault[1] = index;
 }

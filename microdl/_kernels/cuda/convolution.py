@@ -1,12 +1,14 @@
 """The three passes of convolution: packing the operands, and choosing between tiled.cu and direct.cu."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import cupy
 
 from microdl._errors import ShapeError
 from microdl._kernels.backend import Array
-from microdl._kernels.cuda.launcher import MAX_COUNT, THREADS, Tile, ceil_div, kernel, real_of
+from microdl._kernels.cuda.launcher import MAX_COUNT, THREADS, ceil_div, kernel, real_of
 from microdl._kernels.cuda.layout import (
     BUSY_BLOCKS,
     MAX_SPLITS,
@@ -15,10 +17,13 @@ from microdl._kernels.cuda.layout import (
     packed,
     partition_of,
     pixels_in,
+    strided_over,
     to_last,
     to_second,
 )
 from microdl._kernels.geometry import ConvGeometry
+
+Tile = tuple[int, int]  # (rows, columns)
 
 WIDE, SQUARE, NARROW = (128, 128), (64, 64), (128, 32)
 _RUN = 4  # as in direct.cu
@@ -65,10 +70,16 @@ def _in_quads(array: Array, groups: int = 1) -> Array:
     if width % 4 == 0:
         result = packed(array)
         return result.copy() if result.data.ptr % 16 else result
-    outer = array.shape[0], *array.shape[2:], groups
-    result = cupy.zeros((*outer, 4 * ceil_div(width, 4)), array.dtype)
-    result[..., :width] = to_last(array).reshape(*outer, width)
+    source, padded = to_last(array), 4 * ceil_div(width, 4)
+    result = cupy.empty((*source.shape[:-1], groups, padded), array.dtype)
+    kernel("elementwise.cu", "pad_runs", array.dtype)(
+        ceil_div(result.size, THREADS), source, result, result.size, width, padded, strided_over(source.shape, source)
+    )
     return result
+
+
+def _tiled(name: str, dtype: Any, tile: Tile) -> Callable[..., None]:
+    return kernel("tiled.cu", name, dtype, ROWS=tile[0], COLUMNS=tile[1])
 
 
 def _correlate(x: Array, weight: Array, bias: Array | None, geometry: ConvGeometry, backward: bool) -> Array:
@@ -91,7 +102,7 @@ def _correlate(x: Array, weight: Array, bias: Array | None, geometry: ConvGeomet
         row_tiles = ceil_div(rows, tile[0])
         operands = _in_quads(x, groups), _in_quads(weight.reshape(shape[1], inputs, -1)), dense(bias), result
         blocks = phases * groups * row_tiles * ceil_div(outputs, tile[1])
-        kernel("tiled.cu", "correlate", x.dtype, tile)(blocks, *operands, conv, backward, row_tiles)
+        _tiled("correlate", x.dtype, tile)(blocks, *operands, conv, backward, row_tiles)
     return to_second(result)
 
 
@@ -123,7 +134,7 @@ def conv_weight_grad(x: Array, grad: Array, geometry: ConvGeometry) -> Array:
         span = max(ceil_div(pixels, min(ceil_div(BUSY_BLOCKS // 2, tiles), most_splits)), 1)
         partials = cupy.empty((max(ceil_div(pixels, span), 1), taps, padded, filters), real_of(dtype))
         operands = _in_quads(x, groups), _in_quads(grad, groups), partials
-        kernel("tiled.cu", "weight_partials", dtype, tile)(len(partials) * tiles, *operands, conv, span)
+        _tiled("weight_partials", dtype, tile)(len(partials) * tiles, *operands, conv, span)
     result, blocks = cupy.empty(geometry.weight_shape, dtype), ceil_div(partials.size // len(partials), THREADS)
     kernel("direct.cu", "add_partials", dtype)(blocks, partials, result, *partials.shape, inputs)
     return result

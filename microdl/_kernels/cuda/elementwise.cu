@@ -1,42 +1,6 @@
-// Several passes of CuPy fused into one, with a thread for each element. The definitions are in microdl/_ops.
+// Small kernels with a thread for each element.
 #include "common.cuh"
-
-__device__ inline Real descent_gradient(Real parameter, Stored grad, Real weight_decay, bool maximize) {
-    const Real slope = maximize ? -Real(grad) : Real(grad);
-    return weight_decay != 0 ? slope + weight_decay * parameter : slope;
-}
-
-KERNEL sgd_update(Stored* parameter, const Stored* grad, OPTIONAL Stored* velocity, Index size, Real lr, Real momentum,
-                  Real share, Real weight_decay, bool nesterov, bool maximize) {
-    const Index at = thread_number();
-    if (at >= size) return;
-    const Real value = Real(parameter[at]);
-    Real slope = descent_gradient(value, grad[at], weight_decay, maximize);
-    if (velocity) {
-        const Real speed = momentum * Real(velocity[at]) + share * slope;
-        velocity[at] = Stored(speed);
-        slope = nesterov ? slope + momentum * speed : speed;
-    }
-    parameter[at] = Stored(value - lr * slope);
-}
-
-// `share1` and `share2` are 1 - beta, and `rate` and `correction` undo the bias of the two averages.
-KERNEL adam_update(Stored* parameter, const Stored* grad, Stored* mean, Stored* square, OPTIONAL Stored* peak,
-                   Index size, Real rate, Real share1, Real beta2, Real share2, Real correction, Real eps,
-                   Real weight_decay, Real shrink, bool maximize) {
-    const Index at = thread_number();
-    if (at >= size) return;
-    const Real value = Real(parameter[at]), slope = descent_gradient(value, grad[at], weight_decay, maximize);
-    const Real first = Real(mean[at]) + share1 * (slope - Real(mean[at]));
-    Real second = beta2 * Real(square[at]) + share2 * slope * slope;
-    mean[at] = Stored(first), square[at] = Stored(second);
-    if (peak) {
-        const Real highest = Real(peak[at]);
-        if (highest > second || highest != highest) second = highest;
-        peak[at] = Stored(second);
-    }
-    parameter[at] = Stored(value * shrink - rate * first / (sqrt(second) / correction + eps));
-}
+#include "strided.cuh"
 
 KERNEL track_statistics(Stored* running_mean, Stored* running_var, const double* mean, const double* variance,
                         Index size, double momentum, double unbias) {
@@ -59,10 +23,20 @@ KERNEL dropout(const Stored* x, Stored* y, Index size, Index pixels, Index chann
     y[at] = Stored(Real(x[at]) * ((bits ^ (bits >> 16)) >> 8 >= threshold ? scale : 0));
 }
 
-// Unless a fault is on record already, record one for an index outside [low, high): (number of the check, index).
-KERNEL check_range(const Index* indices, Index* fault, Index size, Index low, Index high, Index check) {
+// Copy x, whose elements come in runs of `width`, to a dense y in which zeros pad each run to `padded`.
+KERNEL pad_runs(STRIDED const Stored* x, Stored* y, Index size, Index width, Index padded, Strided strided) {
+    const Index at = thread_number(), place = at % padded;
+    if (at < size) y[at] = place < width ? x[strided.locate(at / padded * width + place).at[0]] : Stored(0.f);
+}
+
+// Record a fault for an index outside [low, high).
+KERNEL check_range(const Index* indices, Index size, Index low, Index high, Index* fault, Index check) {
     const Index at = thread_number();
-    if (at >= size || (low <= indices[at] && indices[at] < high)) return;
-    if (atomicCAS(reinterpret_cast<unsigned long long*>(fault), 0ull, (unsigned long long)check) == 0)
-        fault[1] = indices[at];
+    if (at < size && !(low <= indices[at] && indices[at] < high)) report(fault, check, indices[at]);
+}
+
+// value * weight in double, but 0 for a weight of 0. With no `weight`, `number` stands for it.
+KERNEL weighted(const Stored* value, OPTIONAL const double* weight, double number, double* result) {
+    const double factor = weight ? *weight : number;
+    if (thread_number() == 0) *result = factor == 0 ? 0 : Real(*value) * factor;
 }

@@ -1,4 +1,4 @@
-"""The optimizer updates, running statistics and dropout."""
+"""Running statistics, dropout, and the weighing of a loss."""
 
 import math
 from typing import Any
@@ -10,37 +10,15 @@ from microdl._kernels.cuda.launcher import THREADS, ceil_div, is_float, kernel
 from microdl._kernels.cuda.layout import packed, runs_along_channels, to_second
 
 
-def _alike(first: Array, *others: Array | None) -> bool:
+def _alike(first: Array, second: Array) -> bool:
     """Whether these are dense floats of one shape and type. Nothing has checked the arguments of a mutation."""
-    present = (array for array in (first, *others) if array is not None)
-    return is_float(first.dtype) and all(
-        array.shape == first.shape and array.dtype == first.dtype and array.flags.c_contiguous for array in present
-    )
+    is_dense = first.flags.c_contiguous and second.flags.c_contiguous
+    return is_dense and is_float(first.dtype) and (first.shape, first.dtype) == (second.shape, second.dtype)
 
 
 def _for_each(name: str, arrays: tuple[Array, ...], *options: Any) -> None:
     size = arrays[0].size
     kernel("elementwise.cu", name, arrays[0].dtype)(ceil_div(size, THREADS), *arrays, size, *options)
-
-
-def sgd_update(
-    parameter: Array, grad: Array, velocity: Array | None, lr: float, momentum: float, dampening: float, *options: Any
-) -> Any:
-    """One step of SGD, in place."""
-    arrays = parameter, grad, velocity
-    return _for_each("sgd_update", arrays, lr, momentum, 1 - dampening, *options) if _alike(*arrays) else NotImplemented
-
-
-def adam_update(
-    parameter: Array, grad: Array, mean: Array, square: Array, peak: Array | None, step: float, lr: float,
-    beta1: float, beta2: float, eps: float, weight_decay: float, decoupled: bool, maximize: bool,
-) -> Any:  # fmt: skip
-    """One step of Adam, in place."""
-    if not _alike(*(arrays := (parameter, grad, mean, square, peak))):
-        return NotImplemented
-    averages = lr / (1 - beta1**step), 1 - beta1, beta2, 1 - beta2, math.sqrt(1 - beta2**step)
-    decay = (0, 1 - lr * weight_decay) if decoupled else (weight_decay, 1)
-    return _for_each("adam_update", arrays, *averages, eps, *decay, maximize)
 
 
 def track_statistics(
@@ -61,3 +39,10 @@ def dropout(input: Array, p: float, seed: int, rank: int, *, out: Array = None) 
     mask = math.prod(input.shape[rank:]), seed & 0xFFFFFFFF, seed >> 32, int(p * 2**24)
     _for_each("dropout", (x, result), *order, *mask, 1 / (1 - p) if p < 1 else 0)
     return to_second(result) if last else result
+
+
+def weighted(value: Array, weight: Array | float) -> Array:
+    """One float times a number or a float64, as a 0-d float64. For a weight of 0 it is 0, even if the value is NaN."""
+    result, factors = cupy.empty((), "float64"), (weight, 0) if isinstance(weight, cupy.ndarray) else (None, weight)
+    kernel("elementwise.cu", "weighted", value.dtype)(1, value, *factors, result)
+    return result

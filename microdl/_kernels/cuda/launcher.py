@@ -18,11 +18,11 @@ from microdl._errors import ShapeError
 
 THREADS = 256  # in every block, as in common.cuh
 MAX_COUNT = 2**31 - 1  # of blocks in a grid, and of anything else that a kernel counts in an int
-
-Tile = tuple[int, ...]  # (rows, columns) for tiled.cu, and () for the other files
+FLOAT32 = np.dtype(np.float32)  # the type to ask for with a kernel that has no floats of its own
 
 _TYPES = {"bool": "bool", "Byte": "uint8", "int": "int32", "unsigned": "uint32", "Index": "int64", "double": "float64"}
-_RECORDS = {"Conv": 22, "Maps": 12, "Partition": 4}  # the ints in each struct that is passed by value
+_TYPES |= {"Meeting": "float64", "Entry": "int64"}  # structs in memory, by the type of the array that holds them
+_RECORDS = {"Conv": "22i4", "Maps": "12i4", "Partition": "4i4", "Rows": "3i8", "Strided": "25i8"}  # passed by value
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
@@ -40,20 +40,19 @@ def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def source_of(file: str, dtype: np.dtype[Any], tile: Tile = ()) -> str:
+def source_of(file: str, dtype: np.dtype[Any], **macros: Any) -> str:
     """A whole translation unit. Headers are pasted in, because CuPy's cache would not notice a change to one."""
-    settings = {f"TYPE_{dtype.name}": 1, **dict(zip(("ROWS", "COLUMNS"), tile, strict=False))}
-    text = re.sub(r'#include "(.+)"', lambda header: _read(header[1]), _read(file))
-    return "".join(f"#define {name} {value}\n" for name, value in settings.items()) + text
+    text = re.sub(r'#include "(.+)"', lambda header: read(header[1]), read(file))
+    return "".join(f"#define {name} {value}\n" for name, value in {f"TYPE_{dtype.name}": 1, **macros}.items()) + text
 
 
-def _read(file: str) -> str:
+def read(file: str) -> str:
+    """The text of a source file, by its path from this folder."""
     return resources.files(__package__).joinpath(file).read_text("utf-8")
 
 
 @functools.cache
-def _module(file: str, dtype: np.dtype[Any], tile: Tile) -> tuple[Any, dict[str, str]]:
-    source = source_of(file, dtype, tile)
+def _module(source: str) -> tuple[Any, dict[str, str]]:
     return cupy.RawModule(code=source), dict(re.findall(r"^KERNEL (\w+)\(([^)]*)\)", source, re.MULTILINE))
 
 
@@ -61,7 +60,7 @@ def _converter(kernel: str, parameter: str, dtype: np.dtype[Any]) -> Callable[[A
     """The function that checks an argument for a declaration such as "const Stored* x", and gives it its width."""
     *qualifiers, kind, _ = parameter.replace("*", "").split()
     if kind in _RECORDS:
-        record = np.dtype([("fields", np.int32, (_RECORDS[kind],))])
+        record = np.dtype([("fields", _RECORDS[kind])])
         return lambda fields: np.array([(fields,)], record)
     element = (
         np.dtype(_TYPES[kind]) if kind in _TYPES else {"Stored": dtype, "Quad": dtype, "Real": real_of(dtype)}[kind]
@@ -76,7 +75,7 @@ def _converter(kernel: str, parameter: str, dtype: np.dtype[Any]) -> Callable[[A
         if not isinstance(array, cupy.ndarray) or array.dtype != element:
             found = f"{type(array).__module__}.{type(array).__name__} of {getattr(array, 'dtype', None)}"
             raise TypeError(f"{kernel} needs a CuPy array of {element} for `{parameter}`, got {found}")
-        if not array.flags.c_contiguous or array.data.ptr % alignment:
+        if not (array.flags.c_contiguous or "STRIDED" in qualifiers) or array.data.ptr % alignment:
             raise ValueError(
                 f"{kernel} needs a contiguous, aligned array for `{parameter}`, got strides {array.strides}"
             )
@@ -86,9 +85,9 @@ def _converter(kernel: str, parameter: str, dtype: np.dtype[Any]) -> Callable[[A
 
 
 @functools.cache
-def kernel(file: str, name: str, dtype: np.dtype[Any], tile: Tile = ()) -> Callable[..., None]:
+def kernel(file: str, name: str, dtype: np.dtype[Any], **macros: Any) -> Callable[..., None]:
     """The function `launch(blocks, *arguments)` for a kernel, which is compiled now unless CuPy has it on disk."""
-    module, signatures = _module(file, dtype, tile)
+    module, signatures = _module(source_of(file, dtype, **macros))
     function, title = module.get_function(name), f"the CUDA kernel {name}"
     converters = [_converter(title, parameter.strip(), dtype) for parameter in signatures[name].split(",")]
 

@@ -1,91 +1,106 @@
-"""Batch norm, and the bias gradient, which is one of its sums. Empty inputs are left to the definitions."""
+"""Batch and group norm. Empty inputs are left to the definitions."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable
 from typing import Any
 
 import cupy
 
 from microdl._kernels.backend import Array
 from microdl._kernels.cuda.launcher import THREADS, ceil_div, kernel
-from microdl._kernels.cuda.layout import MAX_SPLITS, Partition, dense, packed, partition_of, to_second
+from microdl._kernels.cuda.layout import dense, meeting, packed, partition_for_sums, partition_of, to_second
+
+_OPEN = math.nan, math.nan  # a gate that stops nothing
 
 
-def _partition(x: Array, *most_splits: int) -> Partition:
-    return partition_of(x.size // x.shape[-1], x.shape[-1], *most_splits)
+class _Norm:
+    """Normalizes each group of channels of each sample. For batch norm, the whole batch is one sample."""
+
+    def __init__(self, input: Array, weight: Any, bias: Any, samples: int, groups: int, eps: float) -> None:
+        self.x, self.weight, self.bias, self.eps = packed(input), dense(weight), dense(bias), eps
+        self.samples, self.channels, self.width = samples, input.shape[1], input.shape[1] // groups
+        self.groups, rows = samples * groups, input.size // (samples * self.channels)
+        self.summing = partition_for_sums(rows, self.channels, samples)
+        self.mapping = partition_of(rows, self.channels, tasks=samples)
+
+    def _launch(self, name: str, *arguments: Any) -> None:
+        """Run a kernel whose last argument is its partition."""
+        kernel("norm.cu", name, self.x.dtype)(self.samples * arguments[-1].blocks, *arguments)
+
+    def _operands(self, statistics: Any) -> tuple[Any, ...]:
+        mean, variance = (cupy.ascontiguousarray(each, "float64") for each in statistics)
+        return self.x, self.weight, self.bias, mean, variance, self.eps, self.width
+
+    def measure(self) -> list[Array]:
+        """The mean and variance of each group."""
+        moments = [cupy.empty(self.groups * self.width, "float64") for _ in ("mean", "variance")]
+        self._launch("moments", self.x, *moments, meeting(), self.summing)
+        if self.width == 1:
+            return moments
+        pooled = [cupy.empty(self.groups, "float64") for _ in moments]
+        pool = kernel("norm.cu", "pool_moments", self.x.dtype)
+        pool(ceil_div(self.groups, THREADS), *moments, *pooled, self.groups, self.width)
+        return pooled
+
+    def result(self, statistics: Any) -> Array:
+        """The input, normalized by these."""
+        result = cupy.empty(self.x.shape, self.x.dtype)
+        self._launch("normalize", *self._operands(statistics), result, self.mapping)
+        return to_second(result)
+
+    def forward(self) -> tuple[Array, ...]:
+        """The result, and the statistics that it used."""
+        statistics = self.measure()
+        return self.result(statistics), *statistics
+
+    def backward(self, g: Array, statistics: Any, own: bool, *, needs: Any, gate: Any = _OPEN, **_: Any) -> Any:
+        """The gradients of the input, weight and bias. With `gate=(low, high)`, g is of the result clamped so."""
+        operands, dtype = (packed(g), *gate, *self._operands(statistics)), self.x.dtype
+        totals, pooled = cupy.empty((self.samples, self.channels, 2), "float64"), None
+        self._launch("gradient_sums", *operands, totals, meeting(), self.summing)
+        if self.width > 1:
+            pooled, pool = cupy.empty((self.groups, 2), "float64"), kernel("norm.cu", "pool_sums", dtype)
+            pool(ceil_div(pooled.size, THREADS), totals, self.weight, pooled, self.groups, self.width, self.channels)
+        x_grad = cupy.empty(self.x.shape, dtype) if 0 in needs else None
+        vectors = [cupy.empty(self.channels, dtype) for _ in ("weight", "bias")]
+        self._launch("normalize_backward", *operands, totals, pooled, x_grad, *vectors, own, self.samples, self.mapping)
+        return None if x_grad is None else to_second(x_grad), *vectors
 
 
-def _moments(x: Array, g: Array | None, centre: Array | None) -> tuple[Array, Partition]:
-    partition = _partition(x, MAX_SPLITS)
-    partials = cupy.empty((partition.splits, 2, partition.channels), "float64")
-    kernel("norm.cu", "moments", x.dtype)(partition.blocks, x, g, centre, partials, partition)
-    return partials, partition
-
-
-def _totals(x: Array, g: Array, centre: Array | None) -> Array:
-    """(2, channels): the sums of g and of g * (x - centre)."""
-    partials, partition = _moments(x, g, centre)
-    totals = cupy.empty((2, partition.channels), "float64")
-    kernel("norm.cu", "add_moments", x.dtype)(ceil_div(totals.size, THREADS), partials, totals, partition)
-    return totals
-
-
-def _in_double(*statistics: Array) -> list[Array]:
-    return [cupy.ascontiguousarray(each, "float64") for each in statistics]
-
-
-def _normalize(x: Array, weight: Array | None, bias: Array | None, statistics: Sequence[Array], eps: float) -> Array:
-    result, partition = cupy.empty(x.shape, x.dtype), _partition(x)
-    kernel("norm.cu", "normalize", x.dtype)(
-        partition.blocks, x, dense(weight), dense(bias), *statistics, result, eps, partition
-    )
-    return to_second(result)
-
-
-def _gradients(
-    g: Array, input: Array, weight: Array | None, statistics: Sequence[Array], eps: float, own: bool, to_input: bool
-) -> Any:
-    g, x = packed(g), packed(input)
-    x_grad, partition = cupy.empty(x.shape, x.dtype) if to_input else None, _partition(x)
-    vectors = [cupy.empty(partition.channels, x.dtype) for _ in ("weight", "bias")]
-    operands = g, x, dense(weight), *statistics, _totals(x, g, statistics[0])
-    kernel("norm.cu", "normalize_backward", x.dtype)(partition.blocks, *operands, x_grad, *vectors, eps, own, partition)
-    return to_second(x_grad) if to_input else None, *vectors
-
-
-def batch_norm(input: Array, weight: Array | None, bias: Array | None, eps: float) -> Any:
+def batch_norm(x: Array, weight: Any, bias: Any, eps: float) -> Any:
     """The result, and the mean and variance of the batch."""
-    if not input.size:
-        return NotImplemented
-    x = packed(input)
-    partials, partition = _moments(x, None, None)
-    statistics = [cupy.empty(partition.channels, "float64") for _ in ("mean", "variance")]
-    kernel("norm.cu", "statistics", x.dtype)(ceil_div(partition.channels, THREADS), x, partials, *statistics, partition)
-    return _normalize(x, weight, bias, statistics, eps), *statistics
+    return _Norm(x, weight, bias, 1, x.shape[1], eps).forward() if x.size else NotImplemented
 
 
-def batch_norm_backward(
-    g: Array, input: Array, weight: Any, bias: Any, eps: float, result: None, *statistics: Array, needs: Any, **_: bool
-) -> Any:
-    """The gradients of the input, weight and bias."""
-    return _gradients(g, input, weight, statistics, eps, True, 0 in needs)
+def group_norm(x: Array, weight: Any, bias: Any, groups: int, eps: float) -> Any:
+    """The result, and the mean and variance of each group of each sample."""
+    return _Norm(x, weight, bias, len(x), groups, eps).forward() if x.size else NotImplemented
 
 
-def batch_norm_inference(input: Array, weight: Any, bias: Any, mean: Array, variance: Array, eps: float) -> Any:
+def batch_norm_inference(x: Array, weight: Any, bias: Any, mean: Array, variance: Array, eps: float) -> Any:
     """Normalize by given statistics."""
-    return _normalize(packed(input), weight, bias, _in_double(mean, variance), eps) if input.size else NotImplemented
+    return _Norm(x, weight, bias, 1, x.shape[1], eps).result((mean, variance)) if x.size else NotImplemented
 
 
-def batch_norm_inference_backward(
-    g: Array, input: Array, weight: Any, bias: Any, mean: Array, variance: Array, eps: float, result: None,
-    *, needs: Any, **_: bool,
-) -> Any:  # fmt: skip
-    """The gradients of the input, weight and bias."""
-    return _gradients(g, input, weight, _in_double(mean, variance), eps, False, 0 in needs)
+def _batch_backward(g: Array, x: Array, weight: Any, bias: Any, eps: float, _: None, *moments: Any, **how: Any) -> Any:
+    return _Norm(x, weight, bias, 1, x.shape[1], eps).backward(g, moments, True, **how)
 
 
-def conv_bias_grad(grad: Array, geometry: Any) -> Any:
-    """The sum of each channel. CuPy's own would give each sum to a single block."""
-    if not grad.size:
-        return NotImplemented
-    g = packed(grad)
-    return _totals(g, g, None)[0].astype(g.dtype)
+def _group_backward(
+    g: Array, x: Array, weight: Any, bias: Any, groups: int, eps: float, _: None, *moments: Any, **how: Any
+) -> Any:
+    return _Norm(x, weight, bias, len(x), groups, eps).backward(g, moments, True, **how)
+
+
+def _inference_backward(
+    g: Array, x: Array, weight: Any, bias: Any, mean: Array, variance: Array, eps: float, _: None, **how: Any
+) -> Any:
+    return _Norm(x, weight, bias, 1, x.shape[1], eps).backward(g, (mean, variance), False, **how)
+
+
+_BACKWARD = {batch_norm: _batch_backward, group_norm: _group_backward, batch_norm_inference: _inference_backward}
+KERNELS: dict[str, Callable[..., Any]] = {
+    f"{forward.__name__}{end}": function
+    for forward, backward in _BACKWARD.items()
+    for end, function in (("", forward), ("_backward", backward), ("_gated_backward", backward))
+}

@@ -7,15 +7,20 @@ import numpy as np
 
 from microdl import _errors
 from microdl._kernels.backend import Array, Backend
-from microdl._kernels.cuda import convolution, elementwise, layout, norm, windows
-from microdl._kernels.cuda.launcher import THREADS, ceil_div, kernel
+from microdl._kernels.cuda import convolution, elementwise, layout, lists, norm, pointwise, rows, sums, windows
+from microdl._kernels.cuda.launcher import FLOAT32, THREADS, ceil_div, kernel
 
-_KERNELS = (
-    convolution.conv, convolution.conv_input_grad, convolution.conv_weight_grad, norm.conv_bias_grad,
-    norm.batch_norm, norm.batch_norm_backward, norm.batch_norm_inference, norm.batch_norm_inference_backward,
-    windows.resample, windows.max_pool, windows.max_pool_backward, layout.cat,
-    elementwise.sgd_update, elementwise.adam_update, elementwise.track_statistics, elementwise.dropout,
+_FUNCTIONS: tuple[Any, ...] = (
+    convolution.conv, convolution.conv_input_grad, convolution.conv_weight_grad,
+    windows.resample, windows.max_pool, windows.max_pool_backward, layout.cast, layout.clone, layout.cat,
+    sums.sum, sums.norm, sums.amax, sums.amin, sums.conv_bias_grad,
+    rows.softmax, rows.softmax_backward, rows.log_softmax, rows.log_softmax_backward,
+    rows.cross_entropy, rows.cross_entropy_backward, rows.layer_norm, rows.layer_norm_backward,
+    elementwise.track_statistics, elementwise.dropout,
+    # The rest are no ops: they serve the optimizers and the Trainer.
+    lists.update_each, lists.copy_each, rows.count_targets, rows.count_right, elementwise.weighted,
 )  # fmt: skip
+_KERNELS = {function.__name__: function for function in _FUNCTIONS} | norm.KERNELS | pointwise.KERNELS
 
 
 class OutOfMemoryError(_errors.OutOfMemoryError, cupy.cuda.memory.OutOfMemoryError):
@@ -34,12 +39,14 @@ class RangeChecks:
         self._fault = cupy.zeros(2, np.int64)  # the number of the check that failed, and the index
         self._pending: dict[tuple[str, type[Exception]], int] = {}  # the number of each check since the last read
 
+    def expect(self, complaint: str, error: type[Exception] = IndexError) -> tuple[Array, int]:
+        """What a kernel that makes a check of its own needs to `report` a failure."""
+        return self._fault, self._pending.setdefault((complaint, error), len(self._pending) + 1)
+
     def start(self, index: Array, low: int, high: int, complaint: str, error: type[Exception]) -> None:
         """Check on the GPU that low <= index < high."""
-        number = self._pending.setdefault((complaint, error), len(self._pending) + 1)
-        launch = kernel("elementwise.cu", "check_range", np.dtype(np.float32))
-        indices = cupy.ascontiguousarray(index, np.int64)
-        launch(ceil_div(index.size, THREADS), indices, self._fault, index.size, low, high, number)
+        launch, indices = kernel("elementwise.cu", "check_range", FLOAT32), cupy.ascontiguousarray(index, np.int64)
+        launch(ceil_div(index.size, THREADS), indices, index.size, low, high, *self.expect(complaint, error))
 
     def finish(self) -> None:
         """Raise the first failure since the last call, if there was one."""
@@ -65,7 +72,7 @@ class Gpu:
         self.backend = Backend(
             "cuda",
             cupy,
-            {function.__name__: function for function in _KERNELS},
+            _KERNELS,
             upload=cupy.asarray,
             download=self._download,
             address=lambda array: array.data.ptr,
