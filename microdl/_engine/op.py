@@ -141,12 +141,12 @@ class Op:
         if out is None:
             return self.finish(call, args, (wrap(values, call.result_backend, call.strides),), recording)
         if values is not buffer:
-            out._array[...] = values
+            call.backend.elementwise(_assign, call.backend.xp, values, out=buffer)
         return self.finish(call, args, (out,), recording)
 
     def _run_widened(self, call: Call, args: tuple[Any, ...]) -> Any:
         with switched(grad_enabled=False, levels=(), observer=None):
-            return call.result_backend.xp.asarray(self(*map(widen, args))._array, call.dtype.numpy)
+            return self(*map(widen, args)).to(call.dtype)._array
 
     def retell(self, tensor: Any, args: tuple[Any, ...], recording: bool = True) -> None:
         """Give `tensor`, which holds the values already, the history of `self(*args)`; or just its tangents."""
@@ -196,6 +196,10 @@ class Op:
             return {place: each.sum_to_size(call.specs[place].shape) for place, each in pulled if each is not None}
 
         return forward.transposed(self.name, vjp, [values[call.arity]], tangents)[0]
+
+
+def _assign(xp: Any, values: Any, *, out: Any) -> None:
+    out[...] = values
 
 
 def positional(function: Any) -> tuple[str, ...]:
