@@ -254,20 +254,6 @@ def copy(target, source, *, out=None):
     return copy_into(out, source) if is_writable(out) and is_floats(source) else NotImplemented
 
 
-def pack(x):
-    return clone(x, "rows")
-
-
-def reshape(x, tuple shape):
-    """Flattening channels-last data takes a copy. Any other reshape is left to NumPy."""
-    if not is_floats(x) or orders_of(x) != PIXELS:
-        return NotImplemented
-    try:
-        return x.reshape(shape, copy=False)
-    except ValueError:
-        return dense(x, ROWS).reshape(shape)
-
-
 def cat(int axis, tuple lengths, *parts):
     cdef int orders = ROWS | PIXELS
     cdef Index start = 0
@@ -283,4 +269,4 @@ def cat(int axis, tuple lengths, *parts):
     return result
 
 
-KERNELS = by_name((clone, copy, pack, reshape, cat))
+KERNELS = by_name((clone, copy, cat))
