@@ -100,6 +100,7 @@ def serve(connection, framework, tuned):
                 connection.send(take_turn(trial))
             case "memory", _:
                 connection.send(int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024)
+                Path("/proc/self/clear_refs").write_text("5")  # the next peak starts afresh
 
 
 def take_turn(trial):
@@ -120,6 +121,7 @@ def best_times(runners, rounds):
 class Timing(NamedTuple):
     ours: float
     theirs: float
+    peaks: tuple[int, int]  # bytes of our process and of the leaner PyTorch's, while they were timed
 
     @property
     def speedup(self):
@@ -137,8 +139,11 @@ def compare(cases, rounds=6, tolerance=1e-4):
                 error = math.sqrt(np.square(ours[key] - expected).sum() / np.square(expected).sum())
                 if not error <= tolerance:
                     raise SystemExit(f"{name}: {key} differs from PyTorch's by {error:.1e}")
+            for runner in runners:
+                runner.ask("memory")
             ours, *theirs = best_times(runners, rounds)
-            yield name, Timing(ours, min(theirs))
+            peak, *others = [runner.ask("memory") for runner in runners]
+            yield name, Timing(ours, min(theirs), (peak, min(others)))
 
 
 def geometric_mean(values):

@@ -123,7 +123,7 @@ def speed_table(cases, rounds, peak):
     rows, speedups = [], {}
     for name, timing in harness.compare(cases, rounds):
         rate, speedups[name] = cases[name].flops() / timing.ours, timing.speedup
-        times = [f"{seconds * 1e3:.1f}" for seconds in timing]
+        times = [f"{seconds * 1e3:.1f}" for seconds in timing[:2]]
         shape = "x".join(map(str, cases[name].input))
         rows.append([name, shape, *times, f"{timing.speedup:.2f}x", f"{rate / 1e9:.0f}", f"{rate / peak:.0%}"])
         print(*rows[-1], sep="\t", flush=True)

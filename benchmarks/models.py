@@ -128,7 +128,7 @@ def steps(cases, rounds):
     rows, speedups = [], {}
     for name, timing in harness.compare(cases, rounds, TOLERANCE):
         speedups[name], case = timing.speedup, cases[name]
-        times = [f"{seconds * 1e3:.{1 + (seconds < 0.01)}f}" for seconds in timing]
+        times = [f"{seconds * 1e3:.{1 + (seconds < 0.01)}f}" for seconds in timing[:2]]
         rows.append([name, "x".join(map(str, case.input)), case.optimizer, *times, f"{timing.speedup:.2f}x"])
         print(*rows[-1], sep="\t", flush=True)
     table = harness.table(["Network", "Input", "Optimizer", "microdl ms", "PyTorch ms", "Speed-up"], rows)

@@ -1,5 +1,20 @@
 """The networks that models.py times. Each is built from the `torch` it is given: PyTorch itself, or microdl."""
 
+import sys
+import types
+
+
+def from_timm(name, torch):
+    """A network from timm's own source."""
+    if torch.__name__ == "microdl":
+        torch.as_torch()
+    else:  # torchvision's C++ ops do not load beside PyTorch's CPU build, and timm needs none of them
+        for module in ("torchvision._meta_registrations", "torchvision._autograd_registrations"):
+            sys.modules[module] = types.ModuleType(module)
+    import timm
+
+    return timm.create_model(name, num_classes=10, drop_rate=0.0)  # the frameworks would draw different masks
+
 
 def unit(torch, inputs, outputs, kernel=3, stride=1, groups=1, activation="ReLU", rank=2):
     """A convolution, a batch norm and an activation."""

@@ -71,7 +71,13 @@ if TYPE_CHECKING:
     from microdl._compat.switches import *
     from microdl.amp import GradScaler, autocast
     from microdl.autograd._anomaly import is_anomaly_enabled
-    from microdl.backends._config import get_num_threads, set_num_threads, show_config
+    from microdl.backends._config import (
+        are_deterministic_algorithms_enabled,
+        get_num_threads,
+        set_num_threads,
+        show_config,
+        use_deterministic_algorithms,
+    )
     from microdl.ir._profile import profile
     from microdl.ir._summary import summary
     from microdl.nn.functional import conv1d, conv2d, conv3d, cosine_similarity, pairwise_distance
@@ -96,10 +102,13 @@ _LAZY_NAMES = {
     for module, names in {
         "_compat.advice": "_missing_name",
         "_compat.alias": "as_torch",
-        "_compat.switches": "compile set_float32_matmul_precision set_num_interop_threads use_deterministic_algorithms",
+        "_compat.switches": "compile set_float32_matmul_precision set_num_interop_threads",
         "amp": "GradScaler autocast",
         "autograd._anomaly": "is_anomaly_enabled",
-        "backends._config": "get_num_threads set_num_threads show_config",
+        "backends._config": (
+            "are_deterministic_algorithms_enabled get_num_threads set_num_threads show_config "
+            "use_deterministic_algorithms"
+        ),
         "ir._profile": "profile",
         "ir._summary": "summary",
         "nn.functional": "conv1d conv2d conv3d cosine_similarity pairwise_distance",

@@ -25,7 +25,6 @@ def test_speed_switches_leave_a_training_step_as_it_was():
     @microdl.compile(mode="max-autotune")
     def tuned(model, optimizer, x):
         microdl.set_float32_matmul_precision("high")
-        microdl.use_deterministic_algorithms(True)
         scaler = microdl.cuda.amp.GradScaler(enabled=True)
         model.to(memory_format=microdl.channels_last, non_blocking=True).compile()
         with microdl.autocast("cpu", dtype=microdl.bfloat16):

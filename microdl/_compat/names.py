@@ -88,7 +88,7 @@ _ADDED: dict[str, dict[Any, str]] = {
         ),
         "_errors": "OutOfMemoryError",
         _torch: "torch",
-        _false: "is_autocast_enabled is_autocast_cpu_enabled are_deterministic_algorithms_enabled",
+        _false: "is_autocast_enabled is_autocast_cpu_enabled",
         answers("highest"): "get_float32_matmul_precision",
         AbsentType: "complex32 complex64 complex128 cfloat cdouble uint16 uint32 uint64 qint8 qint32 quint8",
         _complex: "complex polar view_as_complex view_as_real stft",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-__all__ = ["compile", "set_float32_matmul_precision", "set_num_interop_threads", "use_deterministic_algorithms"]
+__all__ = ["compile", "set_float32_matmul_precision", "set_num_interop_threads"]
 
 
 def compile(model: Any = None, **options: Any) -> Any:
@@ -14,10 +14,6 @@ def compile(model: Any = None, **options: Any) -> Any:
 
 def set_float32_matmul_precision(precision: str) -> None:
     """No effect: float32 products always have full precision."""
-
-
-def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None:
-    """No effect: a run on the CPU always repeats, given the same seed and number of threads."""
 
 
 def set_num_interop_threads(count: int) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from microdl._dtype import HALF_TYPES, float32, promote_types
-from microdl._engine.variable import Variable, is_tensor
+from microdl._engine.variable import is_tensor
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -27,7 +27,7 @@ def widened(formula: Callable[Parameters, Result], deciding: int = 1) -> Callabl
     @functools.wraps(formula)
     def compute(*args: Any, **kwargs: Any) -> Any:
         first = args[0] if args else next(iter(kwargs.values()), None)
-        if not (isinstance(first, Variable) and first._array.itemsize == 2 and first.dtype in HALF_TYPES):
+        if not (is_tensor(first) and first._array.itemsize == 2 and first.dtype in HALF_TYPES):
             return formula(*args, **kwargs)
         tensors = [each for each in (*args, *kwargs.values())[:deciding] if is_tensor(each)]
         dtype = functools.reduce(promote_types, [each.dtype for each in tensors if each.ndim or each is tensors[0]])

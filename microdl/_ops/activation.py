@@ -11,7 +11,7 @@ from microdl._errors import ShapeError
 from microdl._kernels.backend import scipy_for
 from microdl._ops.compare import where
 from microdl._ops.conventions import unary
-from microdl._ops.gates import follows_norm
+from microdl._ops.gates import Gate, follows_norm
 from microdl._ops.transcendental import sigmoid, tanh
 
 if TYPE_CHECKING:
@@ -21,16 +21,16 @@ _CUBIC, _SLOPE = 0.044715, math.sqrt(2 / math.pi)  # of GELU's tanh approximatio
 
 
 def _pair(
-    name: str, kernel: Any, from_input: Any, from_result: Any, defers: Any = None, borrows_result: bool = False
+    name: str, kernel: Any, from_input: Any, from_result: Any, borrows_result: bool = False
 ) -> Callable[..., Tensor]:
     """An activation whose slope can be told from its result, so that working in place needs no copy of the input.
 
     Otherwise the rule reads the input, which leaves the caller free to change the result. So it does if the options are
     such that the result does not tell.
     """
-    apart = pointwise(name, kernel, floating=True, defers=defers, input=from_input)
+    apart = Gate(name, kernel, input=from_input)
     in_place = pointwise(
-        f"{name}_inplace", kernel, floating=True, defers=defers, input=from_result, borrows_result=borrows_result
+        f"{name}_inplace", kernel, floating=True, defers=follows_norm, input=from_result, borrows_result=borrows_result
     )
 
     def activation(input: Tensor, inplace: bool, result_tells: bool, *options: float) -> Tensor:
@@ -67,21 +67,19 @@ _hardtanh = _pair(
     "hardtanh", lambda xp, input, low, high: xp.clip(input, low, high),
     lambda g, input, low, high: where((input <= low) | (input >= high), 0, g),
     lambda g, result, low, high: where((result <= low) | (result >= high), 0, g),
-    defers=follows_norm, borrows_result=True,  # PyTorch lets `relu6_(x).add_(y)` through
+    borrows_result=True,  # PyTorch lets `relu6_(x).add_(y)` through
 )  # fmt: skip
 _elu = _pair(
     "elu", lambda xp, input, alpha: xp.where(input > 0, input, alpha * xp.expm1(input)),
     lambda g, input, alpha: where(input > 0, g, g * alpha * input.clamp_max(0).exp()),
     lambda g, result, alpha: where(result > 0, g, g * (result + alpha)),
 )  # fmt: skip
-_gelu = pointwise(
-    "gelu", lambda xp, input: input * scipy_for(xp, "special").ndtr(input), floating=True, input=_gelu_rule
-)
-_gelu_tanh = pointwise(
+_gelu = Gate("gelu", lambda xp, input: input * scipy_for(xp, "special").ndtr(input), input=_gelu_rule)
+_gelu_tanh = Gate(
     "gelu_tanh", lambda xp, input: 0.5 * input * (1 + xp.tanh(_SLOPE * (input + _CUBIC * input * input * input))),
-    floating=True, input=_gelu_tanh_rule,
+    input=_gelu_tanh_rule,
 )  # fmt: skip
-_silu = pointwise("silu", lambda xp, input: input / (1 + xp.exp(-input)), floating=True, input=_silu_rule)
+_silu = Gate("silu", lambda xp, input: input / (1 + xp.exp(-input)), input=_silu_rule)
 _softplus = pointwise(
     "softplus",
     lambda xp, input, beta, limit: xp.where(input * beta > limit, input, xp.log1p(xp.exp(input * beta)) / beta),
@@ -91,8 +89,8 @@ _hardsigmoid = pointwise(
     "hardsigmoid", lambda xp, input: xp.clip(input + 3, 0, 6) / 6, floating=True,
     input=lambda g, input: where(input.abs() < 3, g / 6, 0),
 )  # fmt: skip
-_hardswish = pointwise(
-    "hardswish", lambda xp, input: input * xp.clip(input + 3, 0, 6) / 6, floating=True,
+_hardswish = Gate(
+    "hardswish", lambda xp, input: input * xp.clip(input + 3, 0, 6) / 6,
     input=lambda g, input: where(input <= -3, 0, where(input < 3, g * (input / 3 + 0.5), g)),
 )  # fmt: skip
 logsigmoid = unary(

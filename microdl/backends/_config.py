@@ -1,11 +1,11 @@
-"""What microdl found on this machine, and the thread count."""
+"""What microdl found on this machine, and how it uses threads."""
 
 import platform
 import sys
 
 import numpy as np
 
-from microdl._kernels.cpu import pool, runtime
+from microdl._kernels.cpu import convolution, pool, runtime
 
 
 def get_num_threads() -> int:
@@ -16,6 +16,19 @@ def get_num_threads() -> int:
 def set_num_threads(count: int, /) -> None:
     """Set the number of threads that the CPU kernels use. A forked child always has one."""
     runtime.set_num_threads(count)
+
+
+def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None:
+    """Make results on the CPU the same, bit for bit, on any number of threads. On one number they always are.
+
+    No op has to be refused for this, so there is nothing for `warn_only` to turn into a warning.
+    """
+    convolution.same_bits = bool(mode)
+
+
+def are_deterministic_algorithms_enabled() -> bool:
+    """What `use_deterministic_algorithms` was last given."""
+    return convolution.same_bits
 
 
 def show_config() -> None:

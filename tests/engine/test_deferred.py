@@ -1,6 +1,8 @@
 """Shortcuts in backward, observers and threads change no gradient."""
 
+import functools
 import threading
+import weakref
 
 import pytest
 
@@ -18,14 +20,85 @@ class Nodes(Observer):
         return proceed()
 
 
-@pytest.mark.parametrize("inplace", [False, True])
-@pytest.mark.parametrize("activation", [F.relu, F.relu6])
-def test_a_norm_takes_the_gradient_of_the_activation_after_it(activation, inplace):
-    x = microdl.randn(2, 4, 5, 5, requires_grad=True)
-    loss = activation(F.batch_norm(x, None, None, training=True), inplace).sum()
+ACTIVATIONS = {
+    **{
+        name: functools.partial(getattr(F, name), inplace=False)
+        for name in ["relu", "relu6", "leaky_relu", "elu", "silu"]
+    },
+    **{f"{name}_": functools.partial(getattr(F, name), inplace=True) for name in ["relu", "relu6", "elu", "silu"]},
+    "hardswish_": functools.partial(F.hardswish, inplace=True),
+    "falling_": functools.partial(F.leaky_relu, negative_slope=-0.5, inplace=True),
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+}
+NORMS = {
+    "BatchNorm": lambda x, weight, bias: F.batch_norm(x, None, None, weight, bias, True),
+    "BatchNormInference": lambda x, weight, bias: F.batch_norm(x, x.new_ones(4), x.new_ones(4), weight, bias),
+    "GroupNorm": lambda x, weight, bias: F.group_norm(x, 2, weight, bias),
+}
+
+
+def operands(dtype=microdl.float32):
+    microdl.manual_seed(0)
+    return [(2 * microdl.randn(shape)).to(dtype).requires_grad_() for shape in ((2, 4, 5, 5), (4,), (4,))]
+
+
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_a_norm_takes_the_gradient_of_the_activation_after_it(activation, norm):
+    narrow, wide = operands(), operands(microdl.float64)
+    narrow[1].detach().numpy()  # a pointer to a parameter is no obstacle
+    ours, exact = (ACTIVATIONS[activation](NORMS[norm](*each)).square().sum() for each in (narrow, wide))
     with observing(seen := Nodes()):
+        ours.backward()
+    exact.backward()
+    assert seen.names[2:] == [f"{norm}Backward"]
+    for found, expected in zip(narrow, wide, strict=True):
+        assert (found.grad - expected.grad).norm() < 1e-5 * expected.grad.norm()
+
+
+def test_an_activation_after_a_norm_does_not_keep_its_input():
+    normalized = NORMS["BatchNorm"](*operands())
+    storage, result = weakref.ref(normalized._storage), F.silu(normalized)
+    del normalized
+    assert storage() is None and result.requires_grad
+
+
+@pytest.mark.parametrize("activation", ["silu_", "gelu", "leaky_relu"])
+@pytest.mark.parametrize("use", ["second order", "twice", "checkpoint", "two readers"])
+def test_that_input_is_made_again_when_it_is_needed(activation, use):
+    def layer(*args):
+        normalized = NORMS["BatchNorm"](*args)
+        return (2 * normalized if use == "two readers" else 0) + ACTIVATIONS[activation](normalized)
+
+    def gradient(args):
+        loss = (microdl.utils.checkpoint.checkpoint(layer, *args) if use == "checkpoint" else layer(*args)).sin().sum()
+        if use == "second order":
+            loss = microdl.autograd.grad(loss, args[0], create_graph=True)[0].square().sum()
+        if use == "twice":
+            loss.backward(retain_graph=True)
         loss.backward()
-    assert seen.names == ["SumBackward", "BatchNormBackward"]
+        return args[0].grad
+
+    expected = gradient(operands(microdl.float64))
+    assert (gradient(operands()) - expected).norm() < 1e-4 * expected.norm()
+
+
+@pytest.mark.parametrize("place", range(3))
+@pytest.mark.parametrize("way", ["data", "pointer", "earlier pointer"])
+def test_its_slope_is_that_of_the_forward_pass_whatever_changes_unseen(place, way):
+    args = operands()
+    held = args[place].detach().numpy() if way == "earlier pointer" else None
+    normalized = NORMS["BatchNormInference"](*args)
+    plain = normalized.detach().double().requires_grad_()
+    loss = F.silu(normalized, inplace=True).sum()
+    if way == "data":
+        args[place].data.add_(1)
+    else:
+        (args[place].detach().numpy() if held is None else held)[...] += 1
+    loss.backward()
+    F.silu(plain).sum().backward()
+    assert microdl.allclose(args[2].grad, plain.grad.sum((0, 2, 3)).float(), atol=1e-4)
 
 
 CHANGES = {

@@ -6,6 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+import microdl
 from microdl._kernels.cpu import KERNELS, conv_algorithm, convolution, runtime
 from microdl._kernels.cpu.convolution import PASSES, _find_recipe, build, choices
 from microdl._kernels.cpu.tiling import tilings
@@ -187,7 +188,8 @@ def test_results_repeat_bit_for_bit(threads, groups):
 
 
 def test_on_request_the_bits_do_not_depend_on_the_threads(monkeypatch):
-    monkeypatch.setattr(convolution, "same_bits", True)
+    monkeypatch.setattr(convolution, "same_bits", False)  # to be put back
+    microdl.use_deterministic_algorithms(True)
     others = [
         geometry_of((1, 300, 7, 7), (260, 300, 3, 3), padding=1),
         geometry_of((6, 3, 32, 32), (16, 3, 3, 3), padding=1),

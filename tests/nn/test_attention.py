@@ -92,3 +92,22 @@ def test_bad_arguments(arguments, message):
     x = microdl.zeros(3, 2, 4)
     with pytest.raises(RuntimeError, match=message):
         nn.MultiheadAttention(4, 2)(**{"query": x, "key": x, "value": x} | arguments(x))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("mask", [None, microdl.bool, microdl.float32], ids=str)
+def test_the_tiled_kernel_gives_what_the_formula_does_to_second_order(mask, causal):
+    def derivatives(dtype):
+        microdl.manual_seed(0)
+        joined = microdl.randn(2, 90, 3, 2, 8).to(dtype).requires_grad_()
+        noise = microdl.randn(2, 1, 90, 90)
+        given = mask and (noise > -1 if mask is microdl.bool else noise.to(dtype))
+        result = nn.functional.scaled_dot_product_attention(*joined.permute(2, 0, 3, 1, 4), given, is_causal=causal)
+        assert (result.grad_fn.name() == "AttentionBackward") == (dtype is microdl.float32)
+        loss = result.transpose(1, 2).view(2, 90, 16).sin().sum()
+        (first,) = microdl.autograd.grad(loss, joined, retain_graph=True)
+        microdl.autograd.grad(loss, joined, create_graph=True)[0].square().sum().backward()
+        return result, first, joined.grad
+
+    for found, expected in zip(derivatives(microdl.float32), derivatives(microdl.float64), strict=True):
+        assert (found - expected).norm() < 1e-5 * expected.norm()

@@ -247,7 +247,7 @@ def attention(query, key, value, mask, causal, scale):
 
 
 def attention_backward(g, query, key, value, mask, causal, scale, result, statistics, *, needs, overwrite):
-    if 3 in needs or not suits((g, query, key, value, mask, result, statistics)):  # the mask's is the size of the scores
+    if 3 in needs or not suits((g, query, key, value, mask, result, statistics)):  # the mask's would be huge
         return NotImplemented
     return Backward(query, key, value, mask, causal, scale, result, statistics).run(g)
 

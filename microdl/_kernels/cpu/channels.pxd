@@ -15,13 +15,20 @@ cdef extern from "simd/channels.h" nogil:
         const float* coefficients
         float* sums
         Index count, period
-        bint gated
-        float low, high
+        float[2] options
 
     ctypedef void (*StretchFunction)(const Stretch*) noexcept nogil
 
+    struct Gate:
+        const char* name
+        StretchFunction gradient_sums, gradient
+
     struct ChannelKernels:
-        StretchFunction total, moments, normalize, gradient_sums, gradient
+        StretchFunction total, moments, normalize
+        const Gate* gates
+
+
+cdef const ChannelKernels* channel_kernels_in_use() noexcept
 
 
 cdef class Passes(Job):

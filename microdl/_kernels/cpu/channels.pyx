@@ -29,12 +29,16 @@ cdef enum:
     TASK_ROWS = 256
 
 
+cdef const ChannelKernels* channel_kernels_in_use() noexcept:
+    return channel_kernels(isa())
+
+
 cdef class Passes(Job):
     """Passes over x (samples, pixels, channels), with coefficients and sums for each channel of each sample."""
 
     cdef int prepare(self, cnp.ndarray x, Index samples, Index channels) except -1:
         cdef Index size = cnp.PyArray_SIZE(x), period = channels
-        self.kernels = channel_kernels(isa())
+        self.kernels = channel_kernels_in_use()
         self.samples, self.pixels, self.channels = samples, size // (samples * channels), channels
         while period < size // samples and (period < PERIOD or (period % 16 and period < 4 * PERIOD)):
             period += channels
@@ -119,7 +123,7 @@ def sum(x, tuple axes, bint keepdim, factor=None):
     else:
         passes.prepare(array, samples, channels)
         passes.stretch.g = floats(other)
-        passes.run(passes.kernels.total if factor is None else passes.kernels.gradient_sums, None)
+        passes.run(passes.kernels.total if factor is None else passes.kernels.gates[0].gradient_sums, None)
         for sample in range(samples):
             for channel in range(channels):
                 floats(result)[sample * channels + channel] = passes.sums(sample, factor is not None)[channel]

@@ -38,7 +38,7 @@ LONGEST_ROW, LONGEST_STRIDE = MOST_TAPS, MOST_STRIDE
 cdef Index ITEM = 4  # bytes in a float32
 cdef Index SEGMENT = 64  # positions, for each grid that dilation makes
 cdef Index BLOCK_BYTES = 16 << 10  # of the target
-cdef Index ROUND_ADDITIONS = 1024
+cdef Index ROUND_ADDITIONS = 768
 
 
 cdef struct Phase:  # as in correlation.py

@@ -4,10 +4,12 @@ cimport cython
 cimport numpy as cnp
 from libc.math cimport sqrt
 
-from microdl._kernels.cpu.channels cimport MEAN, OFFSET, SCALE, SHIFT, SLOPE, Passes
+from microdl._kernels.cpu.channels cimport MEAN, OFFSET, SCALE, SHIFT, SLOPE, Gate, Passes, channel_kernels_in_use
 from microdl._kernels.cpu.walk cimport (
     PIXELS, ROWS, Index, by_name, dense, empty_floats, floats, is_floats, is_writable, shape_of,
 )
+
+from functools import partial
 
 import numpy as np
 
@@ -112,20 +114,22 @@ cdef class Norm(Passes):
         self.use(self.mean, self.variance)
         return self.result(), self.mean, self.variance
 
-    cdef tuple backward(self, cnp.ndarray upstream, mean, variance, bint measured, needs, bint overwrite, gate):
-        """The gradients of x, weight and bias. If the statistics were `measured`, they too depend on x."""
+    def backward(self, cnp.ndarray upstream, mean, variance, bint measured, *, needs, overwrite, int number, gate=()):
+        """The gradients of x, weight and bias. If the statistics were `measured`, they too depend on x.
+
+        `upstream` is the gradient after the activation of that `number`, whose options are `gate`.
+        """
+        cdef const Gate* passes = &self.kernels.gates[number]
         cdef cnp.ndarray g = dense(upstream, PIXELS), x_grad = None, weight_grad = None, bias_grad = None
         self.use(mean, variance)
-        self.stretch.g, self.stretch.gated = floats(g), gate is not None
-        if gate is not None:
-            self.stretch.low, self.stretch.high = gate
+        self.stretch.g, self.stretch.options = floats(g), (*gate, 0, 0)[:2]
         if measured or needs != (0,):
-            self.run(self.kernels.gradient_sums, None)
+            self.run(passes.gradient_sums, None)
             self.settle(measured)
             weight_grad, bias_grad = self.over_samples(1), self.over_samples(0)
         if needs[0] == 0:
             x_grad = g if g is not upstream or (overwrite and is_writable(g)) else empty_floats(shape_of(g), PIXELS)
-            self.run(self.kernels.gradient, x_grad)
+            self.run(passes.gradient, x_grad)
         return x_grad, weight_grad, bias_grad
 
     cdef void settle(self, bint measured) noexcept:
@@ -180,17 +184,29 @@ def batch_norm_inference(x, weight, bias, mean, variance, eps):
     return norm.result()
 
 
-def batch_norm_backward(g, x, weight, bias, eps, result, mean, variance, *, needs, overwrite, gate=None):
-    """Runs only where the forward kernel did. With `gate=(low, high)`, g is of the result clamped to that range."""
-    return Norm(x, weight, bias, 1, x.shape[1], eps).backward(g, mean, variance, True, needs, overwrite, gate)
+def batch_norm_backward(g, x, weight, bias, eps, result, mean, variance, **how):
+    """Runs only where the forward kernel did."""
+    return Norm(x, weight, bias, 1, x.shape[1], eps).backward(g, mean, variance, True, **how)
 
 
-def group_norm_backward(g, x, weight, bias, groups, eps, result, mean, variance, *, needs, overwrite, gate=None):
-    return Norm(x, weight, bias, len(x), groups, eps).backward(g, mean, variance, True, needs, overwrite, gate)
+def group_norm_backward(g, x, weight, bias, groups, eps, result, mean, variance, **how):
+    return Norm(x, weight, bias, len(x), groups, eps).backward(g, mean, variance, True, **how)
 
 
-def batch_norm_inference_backward(g, x, weight, bias, mean, variance, eps, result, *, needs, overwrite, gate=None):
-    return Norm(x, weight, bias, 1, x.shape[1], eps).backward(g, mean, variance, False, needs, overwrite, gate)
+def batch_norm_inference_backward(g, x, weight, bias, mean, variance, eps, result, **how):
+    return Norm(x, weight, bias, 1, x.shape[1], eps).backward(g, mean, variance, False, **how)
+
+
+def with_every_gate(*backwards):
+    """`<norm>_backward`, and `<norm>_<activation>_backward` for each activation in simd/channels.cpp."""
+    cdef const Gate* gates = channel_kernels_in_use().gates
+    cdef int number = 0
+    kernels = {}
+    while gates[number].name:
+        ending = f"_{gates[number].name.decode()}_backward" if number else "_backward"
+        kernels |= {each.__name__.replace("_backward", ending): partial(each, number=number) for each in backwards}
+        number += 1
+    return kernels
 
 
 cdef bint is_vector(array, int kind, Index size) noexcept:
@@ -216,5 +232,4 @@ def track_statistics(
 
 
 KERNELS = by_name((batch_norm, batch_norm_inference, group_norm, track_statistics))
-for name, kernel in by_name((batch_norm_backward, batch_norm_inference_backward, group_norm_backward)).items():
-    KERNELS[name] = KERNELS[name.replace("_backward", "_gated_backward")] = kernel
+KERNELS |= with_every_gate(batch_norm_backward, batch_norm_inference_backward, group_norm_backward)

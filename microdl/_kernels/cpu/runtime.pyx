@@ -2,6 +2,7 @@
 
 import operator
 import os
+from time import perf_counter
 
 from cython.parallel cimport prange, threadid
 from libc.stdint cimport uint64_t
@@ -28,6 +29,7 @@ cdef double TEAM_CYCLES = 30_000, THREAD_CYCLES = 5_000  # about what it costs t
 cdef int current_isa = 0
 cdef int thread_count = 1
 cdef bint serial_only = not HAS_OPENMP
+cdef list log = None
 
 
 cdef class Job:
@@ -43,6 +45,8 @@ cdef class Job:
             threads = 1
         cdef Block block = take(share * threads) if share else None
         cdef char* scratch = block.data if share else NULL
+        if log is not None:
+            return run_logged(self, tasks, threads, scratch)
         with nogil:
             if threads == 1:
                 for index in range(tasks):
@@ -59,6 +63,24 @@ cdef inline void run_task(Job job, Py_ssize_t index, char* scratch) noexcept nog
     set_float_mode(mode | FLUSH_DENORMALS)
     job.task(index, scratch)
     set_float_mode(mode)
+
+
+cdef int run_logged(Job job, Py_ssize_t tasks, int threads, char* scratch) except -1:
+    times = [perf_counter()]
+    for index in range(tasks):
+        run_task(job, index, scratch)
+        times.append(perf_counter())
+    log.append((type(job).__name__, threads, times))
+    return 0
+
+
+def log_jobs(list entries):
+    """Until it is given None: runs each job's tasks in turn, and notes its name, its threads and when each task ended.
+
+    benchmarks/cores.py replays these on more cores than the machine has.
+    """
+    global log
+    log = entries
 
 
 cdef int isa() noexcept nogil:

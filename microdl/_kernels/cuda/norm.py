@@ -11,6 +11,7 @@ from microdl._kernels.cuda.launcher import THREADS, ceil_div, kernel
 from microdl._kernels.cuda.layout import dense, meeting, packed, partition_for_sums, partition_of, to_second
 
 _OPEN = math.nan, math.nan  # a gate that stops nothing
+_RELU = 0, math.nan  # the gate that has no options
 
 
 class _Norm:
@@ -55,7 +56,7 @@ class _Norm:
 
     def backward(self, g: Array, statistics: Any, own: bool, *, needs: Any, gate: Any = _OPEN, **_: Any) -> Any:
         """The gradients of the input, weight and bias. With `gate=(low, high)`, g is of the result clamped so."""
-        operands, dtype = (packed(g), *gate, *self._operands(statistics)), self.x.dtype
+        operands, dtype = (packed(g), *(gate or _RELU), *self._operands(statistics)), self.x.dtype
         totals, pooled = cupy.empty((self.samples, self.channels, 2), "float64"), None
         self._launch("gradient_sums", *operands, totals, meeting(), self.summing)
         if self.width > 1:
@@ -98,9 +99,10 @@ def _inference_backward(
     return _Norm(x, weight, bias, 1, x.shape[1], eps).backward(g, (mean, variance), False, **how)
 
 
-_BACKWARD = {batch_norm: _batch_backward, group_norm: _group_backward, batch_norm_inference: _inference_backward}
 KERNELS: dict[str, Callable[..., Any]] = {
-    f"{forward.__name__}{end}": function
-    for forward, backward in _BACKWARD.items()
-    for end, function in (("", forward), ("_backward", backward), ("_gated_backward", backward))
+    each.__name__: each for each in (batch_norm, group_norm, batch_norm_inference)
 }
+for _gate in ("", "_relu", "_hardtanh"):
+    KERNELS[f"batch_norm{_gate}_backward"] = _batch_backward
+    KERNELS[f"group_norm{_gate}_backward"] = _group_backward
+    KERNELS[f"batch_norm_inference{_gate}_backward"] = _inference_backward

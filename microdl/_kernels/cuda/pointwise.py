@@ -17,7 +17,7 @@ _BATCH = 4  # as in pointwise.cu
 
 def _formulas() -> dict[str, int]:
     """The number of inputs of each, by its name in C++."""
-    inputs = {}
+    inputs: dict[str, int] = {}
     for kind, name, rest in re.findall(r"^(FORMULA|FUNCTION)\((\w+), (.*)", read("../cpu/simd/formulas.h"), re.M):
         if kind == "FUNCTION":
             inputs |= {f"{name}_forward": 1, f"{name}_backward": 2}

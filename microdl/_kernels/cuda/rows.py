@@ -112,12 +112,12 @@ def layer_norm_backward(
 ) -> Any:  # fmt: skip
     """The gradients of the input, weight and bias."""
     g, x, columns = dense(g), dense(input), math.prod(shape)
-    x_grad, inverses = cupy.empty(input.shape, x.dtype), cupy.empty(len(mean), real_of(x.dtype))
+    x_grad, inverses = cupy.empty(input.shape, input.dtype), cupy.empty(len(mean), real_of(input.dtype))
     _launch("layer_norm_backward", x, columns, g, x, dense(weight), mean, variance, eps, x_grad, inverses)
     if tuple(needs) == (0,):
         return (x_grad,)
-    vectors, partition = [cupy.empty(shape, x.dtype) for _ in range(2)], partition_for_sums(len(mean), columns)
-    kernel("rows.cu", "layer_norm_sums", x.dtype)(
+    vectors, partition = [cupy.empty(shape, input.dtype) for _ in range(2)], partition_for_sums(len(mean), columns)
+    kernel("rows.cu", "layer_norm_sums", input.dtype)(
         partition.blocks, g, x, mean, inverses, *vectors, meeting(), partition
     )
     return x_grad, *vectors

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from collections.abc import Callable
 
 from microdl import _dtype
 from microdl._engine import relaid, widened, writes
 from microdl._errors import DTypeError, ShapeError
+from microdl._ops import attention
 from microdl._ops import softmax as _softmax
 from microdl._ops.activation import elu, hardtanh, leaky_relu, relu, softplus
 from microdl._ops.compare import where
@@ -149,16 +149,11 @@ def scaled_dot_product_attention(
     """
     if attn_mask is not None and attn_mask.dtype is not _dtype.bool and not attn_mask.is_floating_point():
         raise DTypeError(f"scaled_dot_product_attention needs a bool or floating-point mask, got {attn_mask.dtype}")
-    scores = query @ key.mT * (query.size(-1) ** -0.5 if scale is None else scale)
-    if is_causal:
-        scores = where(scores.new_ones(scores.shape[-2:], dtype=_dtype.bool).tril(), scores, -math.inf)
-    if attn_mask is None:
-        shares = scores.softmax(-1)
+    options = attn_mask, is_causal, query.size(-1) ** -0.5 if scale is None else scale
+    if dropout_p:
+        result = dropout(attention.shares(query, key, *options), dropout_p) @ value
     else:
-        scores = where(attn_mask, scores, -math.inf) if attn_mask.dtype is _dtype.bool else scores + attn_mask
-        blind = (scores == -math.inf).all(-1, True)
-        shares = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
-    result = dropout(shares, dropout_p) @ value
+        result = attention.attend(query, key, value, *options)
     # Programs count on this to `view` the heads back together.
     follows_query = query.ndim == 4 and result.shape == query.shape and query.stride(-1) == 1 and not dropout_p
     return laid_like(result, query) if follows_query else result

@@ -19,7 +19,7 @@ if TYPE_CHECKING:  # what these return depends on `return_indices`
 
     class _MaxPooling(Protocol):
         @overload
-        def __call__(  # type: ignore[overload-overlap]
+        def __call__(
             self, input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0, dilation: Ints = 1,
             ceil_mode: bool = False, return_indices: Literal[False] = False,
         ) -> Tensor: ...  # fmt: skip
@@ -31,7 +31,9 @@ if TYPE_CHECKING:  # what these return depends on `return_indices`
 
     class _AdaptiveMaxPooling(Protocol):
         @overload
-        def __call__(self, input: Tensor, output_size: _Size, return_indices: Literal[False] = False) -> Tensor: ...
+        def __call__(  # type: ignore[overload-overlap]
+            self, input: Tensor, output_size: _Size, return_indices: Literal[False] = False
+        ) -> Tensor: ...
         @overload
         def __call__(self, input: Tensor, output_size: _Size, return_indices: bool) -> tuple[Tensor, Tensor]: ...
 

@@ -5,6 +5,17 @@
 namespace ISA {
 namespace {
 
+constexpr Floats ZERO{};
+#define FORMULA(name, first, second, value) /* templates, so that those which are not used need not compile */ \
+    struct name {                                                                                              \
+        template <class Floats>                                                                                \
+        static INLINE Floats of(Floats first, Floats second, float a, float b) { return value; }               \
+    };
+namespace formulas {
+#include "formulas.h"
+FORMULA(none_backward, g, x, g)
+}  // namespace formulas
+
 // One vector of channels, with its coefficients and the sums over a few rows.
 template <class Lanes>
 struct Column {
@@ -15,11 +26,9 @@ struct Column {
     INLINE Floats deviation(Index at) const { return lanes.get(stretch.x + at) - mean; }
     INLINE Floats result(Index at) const { return deviation(at) * scale + shift; }
 
-    template <bool Gated>
+    template <class Slope>
     INLINE Floats upstream(Index at) const {
-        const Floats g = lanes.get(stretch.g + at);
-        if (!Gated) return g;
-        return ((result(at) <= stretch.low) | (result(at) >= stretch.high)) ? Floats{} : g;
+        return Slope::of(lanes.get(stretch.g + at), result(at), stretch.options[0], stretch.options[1]);
     }
 };
 
@@ -63,31 +72,31 @@ void normalize(const Stretch* stretch) {
     each_column<0>(stretch, [](auto& c, Index at) LAMBDA { c.lanes.put(c.stretch.out + at, c.result(at)); });
 }
 
-template <bool Gated>
+template <class Slope>
 void gradient_sums(const Stretch* stretch) {
     each_column<2>(stretch, [](auto& c, Index at) LAMBDA {
-        const Floats g = c.template upstream<Gated>(at);
+        const Floats g = c.template upstream<Slope>(at);
         c.first += g;
         c.second += g * c.deviation(at);
     });
 }
 
-template <bool Gated>
+template <class Slope>
 void gradient(const Stretch* stretch) {
     each_column<0>(stretch, [](auto& c, Index at) LAMBDA {
-        const Floats g = c.template upstream<Gated>(at);
+        const Floats g = c.template upstream<Slope>(at);
         c.lanes.put(c.stretch.out + at, g * c.scale + (c.deviation(at) * c.slope + c.offset));
     });
 }
 
-template <StretchFunction Plain, StretchFunction Gated>
-void either(const Stretch* stretch) { (stretch->gated ? Gated : Plain)(stretch); }
+#define GATE(name) {#name, gradient_sums<formulas::name##_backward>, gradient<formulas::name##_backward>}
+constexpr Gate GATES[] = {
+    GATE(none), GATE(relu), GATE(hardtanh), GATE(leaky_relu), GATE(hardswish), GATE(silu), GATE(gelu), GATE(gelu_tanh),
+    GATE(elu), {},
+};
 
 }  // namespace
 
-const ChannelKernels channel_kernels = {
-    total, moments, normalize, either<gradient_sums<false>, gradient_sums<true>>,
-    either<gradient<false>, gradient<true>>,
-};
+const ChannelKernels channel_kernels = {total, moments, normalize, GATES};
 
 }  // namespace ISA

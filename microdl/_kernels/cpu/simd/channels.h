@@ -12,18 +12,23 @@ struct Stretch {
     const float* coefficients;  // (COEFFICIENTS, period)
     float* sums;  // (2, period), added to
     Index count, period;  // the last row may be short
-    bool gated;  // if so, g counts only where low < result < high: the backward of a ReLU that followed
-    float low, high;
+    float options[2];  // of the gate
 };
 
 using StretchFunction = void (*)(const Stretch*);
+
+// Backward through an activation, the gate, and the norm before it. There g stands for the gradient between them.
+struct Gate {
+    const char* name;
+    StretchFunction gradient_sums;  // sums g, and g * (x - MEAN)
+    StretchFunction gradient;
+};
 
 struct ChannelKernels {
     StretchFunction total;  // sums x
     StretchFunction moments;  // sums x - MEAN, and its square
     StretchFunction normalize;
-    StretchFunction gradient_sums;  // sums g, and g * (x - MEAN)
-    StretchFunction gradient;
+    const Gate* gates;  // the first is no activation at all, and the last has no name
 };
 
 DECLARE_KERNELS(ChannelKernels, channel_kernels)

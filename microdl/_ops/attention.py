@@ -1,0 +1,89 @@
+"""Scaled dot-product attention."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from microdl import _dtype
+from microdl._engine import Fused, derived, state
+from microdl._engine.call import Call
+from microdl._errors import ShapeError
+from microdl._ops.compare import where
+from microdl._ops.join import cat
+from microdl._size import Shape, broadcast
+
+if TYPE_CHECKING:
+    from microdl._tensor import Tensor
+
+
+def _attention_shape(query: Shape, key: Shape, value: Shape, mask: Shape | None, causal: bool, scale: float) -> Shape:
+    if not _match(query, key, value, mask):
+        raise ShapeError(
+            "attention needs a query (..., L, E), a key (..., S, E), a value (..., S, V) and a mask that broadcasts to "
+            f"(..., L, S), got {query}, {key}, {value} and {mask}"
+        )
+    return *query[:-1], value[-1]
+
+
+def _match(query: Shape, key: Shape, value: Shape, mask: Shape | None) -> bool:
+    if len(query) < 2 or len(key) != len(query) or key != (*query[:-2], *value[-2:-1], query[-1]):
+        return False
+    scores = *query[:-1], key[-2]
+    return key[:-1] == value[:-1] and broadcast("attention", scores, mask or ()) == scores
+
+
+def _scores(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
+    scores = query @ key.mT * scale
+    if causal:
+        scores = where(scores.new_ones(scores.shape[-2:], dtype=_dtype.bool).tril(), scores, -math.inf)
+    if mask is None:
+        return scores
+    return where(mask, scores, -math.inf) if mask.dtype is _dtype.bool else scores + mask
+
+
+def shares(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
+    """How much each query takes from each key, (..., L, S). One that sees none takes nothing."""
+    scores = _scores(query, key, mask, causal, scale)
+    if mask is None:
+        return scores.softmax(-1)
+    blind = (scores == -math.inf).all(-1, True)
+    return scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+
+
+def _definition(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float
+) -> tuple[Tensor, Tensor]:
+    """The values mixed by their shares. The statistics are each query's highest score and its sum of exponentials."""
+    scores = _scores(query, key, mask, causal, scale)
+    peak = scores.detach().amax(-1, True)
+    powers = (scores - where(peak == -math.inf, 0, peak)).exp()
+    total = powers.sum(-1, True)
+    return powers @ value / where(total == 0, 1, total), cat([peak, total.detach()], -1)
+
+
+class _Attention(Fused):
+    def saves(self, call: Call, sources: Sequence[int]) -> set[int]:
+        return super().saves(call, sources) | {call.arity}  # the backward kernel reads the result too
+
+
+_attention = _Attention(
+    "attention", _definition, _attention_shape, floating=True, extras=("statistics",),
+    query=derived, key=derived, value=derived, mask=derived,
+)  # fmt: skip
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
+    """`shares(...) @ value`, by the tiled kernel where there is one. A traced graph gets the plain formula."""
+    shapes = query._array.shape, key._array.shape, value._array.shape, None if mask is None else mask._array.shape
+    is_tiled = "attention" in query._backend.kernels and not (state.observer and state.observer.plain)
+    is_tiled = is_tiled and query.dtype is key.dtype is value.dtype is _dtype.float32 and key.numel() > 0
+    if mask is not None:  # its gradient would be as large as the scores
+        is_tiled = is_tiled and mask.dtype in (_dtype.bool, _dtype.float32) and not mask.requires_grad
+    if not is_tiled or not _match(*shapes):
+        return shares(query, key, mask, causal, scale) @ value
+    if mask is not None and mask.dtype is _dtype.bool:
+        mask = where(mask, query.new_zeros(()), -math.inf)
+    result = _attention(query, key, value, mask, bool(causal), float(scale))
+    return result.clone() if result.requires_grad and result.ndim != 4 else result  # PyTorch lets those be written to
