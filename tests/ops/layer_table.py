@@ -5,6 +5,7 @@ import scipy.ndimage
 import scipy.special as special
 
 import microdl
+from microdl._ops.attention import _attention
 from microdl._ops.dropout import drop
 from tests.ops.case import Case, function, functional
 
@@ -73,6 +74,15 @@ LAYERS = [
     functional("interpolate", lambda x: zoomed(x, 2, 0), IMAGES, scale_factor=2),
     functional("interpolate", lambda x: zoomed(x, 2, 1), (1, 2, 2, 3, 2), scale_factor=2, mode="trilinear"),
     functional("pad", lambda x: np.pad(x, [(0, 0), (0, 0), (2, 1)], "reflect"), (2, 3, 4), pad=(2, 1), mode="reflect"),
+    functional(
+        "scaled_dot_product_attention", lambda q, k, v: special.softmax(q @ k.swapaxes(-1, -2) / 2, -1) @ v,
+        (1, 2, 3, 4), (1, 2, 5, 4), (1, 2, 5, 4),
+    ),
+    Case(
+        "attention", lambda fw, *parts: _attention(*parts, False, 0.5),
+        lambda q, k, v, mask: special.softmax(q @ k.swapaxes(-1, -2) / 2 + mask, -1) @ v,
+        (2, 3, 4), (2, 5, 4), (2, 5, 2), (3, 5), in_pytorch=False,
+    ),
     function("softmax", lambda x: special.softmax(x, 1), IMAGES, dim=1),
     function("log_softmax", lambda x: special.log_softmax(x, -1), IMAGES, dim=-1),
     Case(
