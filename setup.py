@@ -2,23 +2,31 @@
 
 Each `name.pyx` in microdl/_kernels/cpu becomes an extension module. If `simd/name.cpp` exists, it is compiled once
 for each instruction set and linked in. CONTRIBUTING.md and docs/kernels.md say more.
+
+pip builds in a new environment each time, so the files' dates say nothing. Results are kept in build/kernels instead,
+named by a hash of all that went into them.
 """
 
+import hashlib
 import os
 import platform
 import re
 import shlex
+import shutil
 import sys
+import sysconfig
 import tempfile
+import threading
 from pathlib import Path
 
+import Cython
 import numpy
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, LinkError
 
-KERNELS = Path("microdl/_kernels/cpu")
+KERNELS, KEPT = Path("microdl/_kernels/cpu"), Path("build/kernels")
 USER_FLAGS = shlex.split(os.environ.get("CXXFLAGS", ""))  # repeated after ours, so that they win
 FLAGS = ["-std=c++17", "-O2", "-g0", "-fvisibility=hidden", *USER_FLAGS]
 SIMD_FLAGS = ["-O3", "-fno-wrapv", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing", "-Wno-psabi"]
@@ -53,39 +61,67 @@ and install microdl again.
 """
 
 
-def with_headers(source):
-    """A C++ file and the headers beside it that it includes, directly or not."""
-    names = re.findall(r'^#include "(.+)"', source.read_text(), re.MULTILINE)
-    headers = [source.parent / name for name in names if (source.parent / name).exists()]
-    return {source}.union(*map(with_headers, headers))
+def with_imports(source):
+    """A C++ or Cython file and those of ours that it includes or cimports, directly or not."""
+    text = source.read_text()
+    named = [source.parent / name for name in re.findall(r'^(?:#include|cdef extern from) "(.+)"', text, re.MULTILINE)]
+    named += [KERNELS / f"{name}.pxd" for name in re.findall(r"^from microdl.*\.(\w+) cimport", text, re.MULTILINE)]
+    named += [source.with_suffix(".pxd")] if source.suffix == ".pyx" else []
+    return {source}.union(*(with_imports(path) for path in named if path.exists()))
 
 
 class BuildKernels(build_ext):
-    """Adds the SIMD objects and OpenMP to the extensions that need them."""
+    """Adds the SIMD objects and OpenMP to the extensions that need them, and builds only what has changed."""
+
+    translating = threading.Lock()  # Cython is not safe in threads
 
     def finalize_options(self):
         super().finalize_options()
         self.parallel = self.parallel or min(os.cpu_count() or 1, 8)
 
+    def kept(self, source, suffix, settings, make):
+        """The file that `make` builds from `source`. Only the latest with each suffix is kept."""
+        tools = [getattr(self.compiler, name, None) for name in ("compiler_so", "compiler_so_cxx", "linker_so")]
+        texts = [path.read_text() for path in sorted(with_imports(source) | {Path("setup.py")})]
+        digest = hashlib.sha256(repr((tools, texts, settings)).encode()).hexdigest()[:16]
+        path = KEPT / f"{source.stem}-{digest}{suffix}"
+        if self.force or not path.exists():
+            KEPT.mkdir(parents=True, exist_ok=True)
+            for stale in KEPT.glob(f"{source.stem}-*{suffix}"):
+                stale.unlink()
+            Path(shutil.copy(make(), f"{path}.part")).replace(path)  # so that Ctrl-C leaves no half of one
+        return str(path)
+
     def build_extension(self, extension):
-        name = extension.name.rpartition(".")[2]
-        source = KERNELS / "simd" / f"{name}.cpp"
-        if source.exists():
-            extension.extra_objects = [self.compile_simd(source, isa) for isa in INSTRUCTION_SETS]
-        extension.depends = [*map(str, with_headers(Path(extension.sources[0]))), *extension.extra_objects]
-        if name == "runtime":  # the only module with a parallel loop
+        source, target = Path(extension.sources[0]), Path(self.get_ext_fullpath(extension.name))
+        if (simd := KERNELS / "simd" / f"{source.stem}.cpp").exists():
+            extension.extra_objects = [self.compile_simd(simd, isa) for isa in INSTRUCTION_SETS]
+        if source.stem == "runtime":  # the only module with a parallel loop
             compile_flags, extension.extra_link_args = self.find_openmp()
             extension.extra_compile_args = FLAGS + compile_flags
-        super().build_extension(extension)
+
+        def make():
+            with self.translating:
+                (translated,) = cythonize(
+                    [extension], build_dir=self.build_temp, compiler_directives=DIRECTIVES, quiet=True, force=True
+                )
+            extension.sources = translated.sources
+            target.unlink(missing_ok=True)
+            build_ext.build_extension(self, extension)
+            return target
+
+        versions = Cython.__version__, numpy.__version__
+        settings = versions, extension.extra_objects, extension.extra_compile_args, extension.define_macros
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(self.kept(source, sysconfig.get_config_var("EXT_SUFFIX"), settings, make), target)
 
     def compile_simd(self, source, isa):
         flags = [*FLAGS, *SIMD_FLAGS, *USER_FLAGS, f"-DISA={isa}", *INSTRUCTION_SETS[isa]]
-        folder = os.path.join(self.build_temp, isa)
-        (target,) = self.compiler.object_filenames([str(source)], output_dir=folder)
-        edited = max(map(os.path.getmtime, [*with_headers(source), "setup.py"]))
-        if self.force or not os.path.exists(target) or os.path.getmtime(target) < edited:
-            self.compiler.compile([str(source)], output_dir=folder, extra_postargs=flags)
-        return target
+
+        def make():
+            return self.compiler.compile([str(source)], os.path.join(self.build_temp, isa), extra_postargs=flags)[0]
+
+        return self.kept(source, f".{isa}.o", flags, make)
 
     def find_openmp(self):
         with tempfile.TemporaryDirectory() as folder:
@@ -113,12 +149,8 @@ def extension(source):
         include_dirs=[str(KERNELS), numpy.get_include()],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION"), ("EMULATE_AVX512", str(int(EMULATE_AVX512)))],
         extra_compile_args=FLAGS,
-        depends=[*map(str, KERNELS.glob("simd/*.h"))],  # for Cython to copy; each is built against those it includes
+        depends=[*map(str, KERNELS.glob("simd/*.h"))],  # for Cython to copy beside its C++
     )
 
 
-modules = [extension(source) for source in sorted(KERNELS.glob("*.pyx"))]
-setup(
-    ext_modules=cythonize(modules, build_dir="build/cython", compiler_directives=DIRECTIVES, quiet=True),
-    cmdclass={"build_ext": BuildKernels},
-)
+setup(ext_modules=[*map(extension, sorted(KERNELS.glob("*.pyx")))], cmdclass={"build_ext": BuildKernels})

@@ -4,6 +4,7 @@ The page is also the list of what has been released, so this refuses to drop a n
 """
 
 import enum
+import functools
 import inspect
 import itertools
 import re
@@ -70,11 +71,17 @@ def entry(name, value, indent=""):
     return f"{indent}- `{name}{arguments_of(value, bool(indent))}`: {summary_of(value)}".removesuffix(": ")
 
 
+@functools.cache
+def public_classes(module=microdl):
+    values = [getattr(module, name) for name in module.__all__]
+    return set(filter(inspect.isclass, values)).union(*map(public_classes, filter(inspect.ismodule, values)))
+
+
 def documented_members(cls):
     """The public methods and properties of a class, but for those it has from a public base."""
     members = {}
     for base in cls.__mro__:
-        if base is not cls and not (base.__name__.startswith("_") and is_ours(base)):
+        if base is not cls and (base in public_classes() or not is_ours(base)):
             break
         members = {**vars(base), **members}
     return sorted((name, each) for name, each in members.items() if name[0] != "_" and summary_of(each))

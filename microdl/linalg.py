@@ -57,7 +57,8 @@ def pinv(
 
     With `hermitian`, only the lower triangle is read.
     """
-    A = A.tril() + A.tril(-1).mT if hermitian else A
+    if hermitian:  # as in PyTorch, both triangles get a gradient
+        A = (A.tril() + A.tril(-1).mT).detach() + (A - A.detach())
     rtol = rcond if rtol is None else rtol
     if rtol is None:
         rtol = 0.0 if atol else _dtype.finfo(A.dtype).eps * max(A.shape[-2:], default=0)

@@ -1,8 +1,8 @@
 """Backward through an activation and the norm before it in one kernel, which saves three of eight passes over memory.
 
 The kernel `<norm>_<activation>_backward` recomputes the norm's result. So none of the values involved may have changed
-since the forward pass, even behind backward's back. And so the activation need not keep its input, nor copy it in
-order to work in place: if its own gradient is wanted after all, the norm is applied again.
+since the forward pass, even behind backward's back. And so an activation that works in place need not copy its input
+first: if its own gradient is wanted after all, the norm is applied again.
 """
 
 from __future__ import annotations
@@ -108,7 +108,7 @@ class Gate(pointwise):
         super().__init__(name, kernel, floating=True, defers=follows_norm, **rules)
 
     def __call__(self, input: Any, *options: Any, out: Tensor | None = None) -> Tensor:  # type: ignore[override]
-        if not (is_tensor(input) and self._can_recompute(input)) or any(map(is_tensor, options)):
+        if not (out is input and is_tensor(input) and self._can_recompute(input)) or any(map(is_tensor, options)):
             return super().__call__(input, *options, out=out)
         norm = input._node
         with switched(grad_enabled=False):

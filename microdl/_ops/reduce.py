@@ -107,7 +107,7 @@ def sum_to_size(input: Tensor, *size: Any) -> Tensor:
     """Undo broadcasting from `size`, by summing."""
     shape, own = integers("sum_to_size", size), input._array.shape
     if shape == own:
-        return input
+        return input if own else _summable(input, None)
     if broadcast("sum_to_size", shape, own) != own:
         raise ShapeError(f"sum_to_size needs a shape that broadcasts to {own}, got {shape}")
     padded = (1,) * (len(own) - len(shape)) + shape

@@ -126,6 +126,8 @@ def setitem(tensor: Tensor, key: Any, value: Any, accumulate: bool = False) -> N
         value = value.squeeze(0)
     if indices:
         (add_at if accumulate else put_at)(view, value.expand(shape), axis, True, *indices, out=view)
+        if view.shape == tensor.shape:  # then it is the tensor itself that was written to, as in PyTorch
+            tensor._refresh()
     else:
         view.copy_(value)
 

@@ -57,11 +57,19 @@ def test_a_norm_takes_the_gradient_of_the_activation_after_it(activation, norm):
         assert (found.grad - expected.grad).norm() < 1e-5 * expected.grad.norm()
 
 
-def test_an_activation_after_a_norm_does_not_keep_its_input():
-    normalized = NORMS["BatchNorm"](*operands())
-    storage, result = weakref.ref(normalized._storage), F.silu(normalized)
-    del normalized
-    assert storage() is None and result.requires_grad
+def test_an_activation_in_place_after_a_norm_does_not_copy_its_input():
+    with microdl.profile() as seen:
+        F.silu(NORMS["BatchNorm"](*operands()), inplace=True).sum().backward()
+    assert "clone" not in [row.op for row in seen.rows]
+
+
+def test_an_activation_that_keeps_its_input_sees_a_write_through_data_as_in_pytorch():
+    args = operands()
+    normalized = NORMS["BatchNorm"](*args)
+    loss = F.hardtanh(normalized).sum()
+    normalized.data.fill_(2)
+    loss.backward()
+    assert not args[2].grad.any()
 
 
 @pytest.mark.parametrize("activation", ["silu_", "gelu", "leaky_relu"])

@@ -228,3 +228,13 @@ def test_any_number_of_distinct_indices_are_one_call():
     assert (x.grad == 2).all() and counted.elements < 10 * x.numel()
     with pytest.raises(IndexError, match="index 2000 is out of range"):
         x[2000]
+
+
+def test_a_view_that_was_written_through_a_mask_keeps_its_history_when_its_base_is_detached():
+    x = microdl.ones(2, 2, requires_grad=True)
+    base = x * 3
+    view = base.flatten()
+    view[microdl.tensor([True, False, False, False])] = 0
+    base.detach_()
+    view.sum().backward()
+    assert x.grad.tolist() == [[0, 3], [3, 3]]
