@@ -44,7 +44,7 @@ EMULATE_AVX512 = bool(os.environ.get("MICRODL_EMULATE_AVX512"))
 AVX2 = ["-mavx2", "-mfma"]
 AVX512 = AVX2 if EMULATE_AVX512 else [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"]
 INSTRUCTION_SETS = {"baseline": ["-DVECTOR_BYTES=16"]}
-if platform.machine() in ("x86_64", "amd64"):
+if os.environ.get("_PYTHON_HOST_PLATFORM", platform.machine()).endswith(("x86_64", "amd64")):  # set to cross-compile
     INSTRUCTION_SETS |= {"avx2": ["-DVECTOR_BYTES=32", *AVX2], "avx512": ["-DVECTOR_BYTES=64", *AVX512]}
 
 # Ways to ask for OpenMP, as (compiler flags, linker flags): GCC and Clang, then Apple's Clang with Homebrew's libomp.

@@ -58,9 +58,10 @@ def test_a_norm_takes_the_gradient_of_the_activation_after_it(activation, norm):
 
 
 def test_an_activation_in_place_after_a_norm_does_not_copy_its_input():
+    normalized = NORMS["BatchNorm"](*operands())
     with microdl.profile() as seen:
-        F.silu(NORMS["BatchNorm"](*operands()), inplace=True).sum().backward()
-    assert "clone" not in [row.op for row in seen.rows]
+        result = F.silu(normalized, inplace=True)
+    assert result.requires_grad and [row.op for row in seen.rows] == ["silu"]
 
 
 def test_an_activation_that_keeps_its_input_sees_a_write_through_data_as_in_pytorch():
