@@ -112,7 +112,7 @@ def shapes(rng):
             )
     for _ in range(EXAMPLES):
         yield tuple(rng.choice([0, 1, 1, 2, 3, 5], rng.integers(1, 6)).tolist())
-    for rank in (7, 8, 9, 31):
+    for rank in (7, 8, 9, 31, 33, 63):
         yield (2, 3, *[1] * (rank - 4), int(rng.choice([0, 2])), 3)
 
 
