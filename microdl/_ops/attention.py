@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from microdl import _dtype
@@ -34,29 +34,34 @@ def _match(query: Shape, key: Shape, value: Shape, mask: Shape | None) -> bool:
     return key[:-1] == value[:-1] and broadcast("attention", scores, mask or ()) == scores
 
 
-def _scores(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
-    scores = query @ key.mT * scale
-    if causal:
-        scores = where(scores.new_ones(scores.shape[-2:], dtype=_dtype.bool).tril(), scores, -math.inf)
-    if mask is None:
-        return scores
-    return where(mask, scores, -math.inf) if mask.dtype is _dtype.bool else scores + mask
+def _penalty(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool) -> Tensor | None:
+    """What to add to the scores. It is often far smaller than they are."""
+    if mask is not None and mask.dtype is _dtype.bool:
+        mask = where(mask, query.new_zeros(()), -math.inf)
+    if not causal:
+        return mask
+    future = query.new_full((query.size(-2), key.size(-2)), -math.inf).triu(1)
+    return future if mask is None else mask + future
 
 
-def shares(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
-    """How much each query takes from each key, (..., L, S). One that sees none takes nothing."""
-    scores = _scores(query, key, mask, causal, scale)
-    if mask is None:
-        return scores.softmax(-1)
-    blind = (scores == -math.inf).all(-1, True)
-    return scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+def attend_plainly(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float,
+    drop: Callable[[Tensor], Tensor] = lambda shares: shares,
+) -> Tensor:  # fmt: skip
+    """The values mixed by each query's shares of the keys, (..., L, S). One that sees none takes nothing."""
+    scores, penalty = query * scale @ key.mT, _penalty(query, key, mask, causal)
+    if mask is None or penalty is None:
+        return drop((scores if penalty is None else scores + penalty).softmax(-1)) @ value
+    blind = (penalty == -math.inf).all(-1, True)
+    return (drop((scores + penalty.masked_fill(blind, 0)).softmax(-1)) @ value).masked_fill(blind, 0)
 
 
 def _definition(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float
 ) -> tuple[Tensor, Tensor]:
-    """The values mixed by their shares. The statistics are each query's highest score and its sum of exponentials."""
-    scores = _scores(query, key, mask, causal, scale)
+    """The same, and as statistics each query's highest score and its sum of exponentials."""
+    scores, penalty = query @ key.mT * scale, _penalty(query, key, mask, causal)
+    scores = scores if penalty is None else scores + penalty
     peak = scores.detach().amax(-1, True)
     powers = (scores - where(peak == -math.inf, 0, peak)).exp()
     total = powers.sum(-1, True)
@@ -75,15 +80,13 @@ _attention = _Attention(
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
-    """`shares(...) @ value`, by the tiled kernel where there is one. A traced graph gets the plain formula."""
+    """By the tiled kernel where there is one. A traced graph gets the plain formula."""
     shapes = query._array.shape, key._array.shape, value._array.shape, None if mask is None else mask._array.shape
     is_tiled = "attention" in query._backend.kernels and not (state.observer and state.observer.plain)
     is_tiled = is_tiled and query.dtype is key.dtype is value.dtype is _dtype.float32 and key.numel() > 0
     if mask is not None:  # its gradient would be as large as the scores
         is_tiled = is_tiled and mask.dtype in (_dtype.bool, _dtype.float32) and not mask.requires_grad
     if not is_tiled or not _match(*shapes):
-        return shares(query, key, mask, causal, scale) @ value
-    if mask is not None and mask.dtype is _dtype.bool:
-        mask = where(mask, query.new_zeros(()), -math.inf)
-    result = _attention(query, key, value, mask, bool(causal), float(scale))
+        return attend_plainly(query, key, value, mask, causal, scale)
+    result = _attention(query, key, value, _penalty(query, key, mask, False), bool(causal), float(scale))
     return result.clone() if result.requires_grad and result.ndim != 4 else result  # PyTorch lets those be written to

@@ -151,7 +151,7 @@ def scaled_dot_product_attention(
         raise DTypeError(f"scaled_dot_product_attention needs a bool or floating-point mask, got {attn_mask.dtype}")
     options = attn_mask, is_causal, query.size(-1) ** -0.5 if scale is None else scale
     if dropout_p:
-        result = dropout(attention.shares(query, key, *options), dropout_p) @ value
+        result = attention.attend_plainly(query, key, value, *options, lambda shares: dropout(shares, dropout_p))
     else:
         result = attention.attend(query, key, value, *options)
     # Programs count on this to `view` the heads back together.
