@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from contextvars import ContextVar
 
 import numpy as np
 
@@ -11,10 +12,14 @@ from microdl._kernels import cpu, cuda
 from microdl._kernels.backend import META, Backend
 
 CPU = Backend("cpu", np, cpu.KERNELS, np.asarray, np.asarray)
+entered: ContextVar[tuple[device, ...]] = ContextVar("entered", default=())  # the open `with device` blocks
 
 
 class device:
-    """Where a tensor lives: "cpu", "cuda", or "meta" for a shape with no data."""
+    """Where a tensor lives: "cpu", "cuda", or "meta" for a shape with no data.
+
+    Inside `with device("meta"):`, constructors that are given no device use that one, so layers take no memory.
+    """
 
     __slots__ = ("index", "type")
     type: str
@@ -38,6 +43,15 @@ class device:
 
     def __hash__(self) -> int:
         return hash((self.type, self.index))
+
+    def __enter__(self) -> device:
+        if self.type not in ("cpu", "meta"):
+            raise NotImplementedError(f"`with device` takes 'cpu' or 'meta', got '{self}': pass device=, or call .to()")
+        entered.set((*entered.get(), self))
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        entered.set(entered.get()[:-1])
 
 
 DeviceLike = device | str | int

@@ -125,7 +125,8 @@ class finfo:
 
     def __init__(self, type: dtype | None = None) -> None:
         type = type or _default
-        limits = (importlib.import_module("ml_dtypes") if type is bfloat16 else np).finfo(type.numpy)
+        is_numpys = issubclass(type.numpy.type, np.number)
+        limits = (np if is_numpys else importlib.import_module("ml_dtypes")).finfo(type.numpy)
         self.dtype, self.bits = type.name, limits.bits
         self.eps, self.resolution = float(limits.eps), float(limits.resolution)
         self.min, self.max = float(limits.min), float(limits.max)

@@ -33,7 +33,7 @@ class Size(tuple[int, ...]):
         return Size(item) if isinstance(index, slice) else item
 
     def __add__(self, other: tuple[Any, ...]) -> Size:
-        return Size(super().__add__(other))
+        return Size(super().__add__(other)) if isinstance(other, tuple) else NotImplemented  # an array adds itself
 
     def __repr__(self) -> str:
         return f"{_dtype.prefix}.Size({list(self)})"

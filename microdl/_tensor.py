@@ -237,6 +237,10 @@ class Tensor(Variable):
         """False: memory is never pinned."""
         return False
 
+    def is_inference(self) -> builtins.bool:
+        """False: what `inference_mode` makes is an ordinary tensor."""
+        return False
+
     def _is_view(self) -> builtins.bool:
         return self._base is not None
 

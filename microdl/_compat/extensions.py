@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from microdl._compat.stand_ins import unsupported
+from microdl._compat.stand_ins import registers, unsupported
 
 _native = unsupported("it cannot run an op that was compiled against PyTorch")
 
@@ -46,6 +46,13 @@ class Library:
 
     def impl(self, op_name: Any, fn: Any, dispatch_key: str = "", **options: Any) -> None:
         """No effect."""
+
+
+def custom_op(name: str, fn: Any = None, /, **options: Any) -> Any:
+    """An op that raises when it is called, or a decorator that makes one. Libraries define these on import."""
+    op: Any = unsupported("it cannot register new ops; write a torch.autograd.Function")(f"torch.ops.{name}")
+    op.register_fake = op.register_autograd = registers("torch.library.register")
+    return (lambda function: op) if fn is None else op
 
 
 DispatchKey = enum.Flag("DispatchKey", ["AutocastCPU", "AutocastCUDA", "AutocastXPU"])

@@ -74,14 +74,18 @@ REPLACED = {
 }
 
 _QUANTIZATION = {_quantized: "QuantStub DeQuantStub convert fuse_modules prepare prepare_qat quantize_dynamic"}
+_IN_PLACE = (
+    "abs ceil clamp clamp_max clamp_min clip cos erf exp fill floor log nan_to_num neg reciprocal relu round rsqrt "
+    "sigmoid sin sqrt square tanh trunc zero"
+)
 _ADDED: dict[str, dict[Any, str]] = {
     "torch": {
         "_compat.files": "save load",
         "_compat.small": (
-            "__version__=torch_version _assert _check get_default_device set_default_device set_default_tensor_type "
-            "scalar_tensor asarray frombuffer UntypedStorage _sample_dirichlet"
+            "__version__=torch_version _assert _assert_async _check get_default_device set_default_device "
+            "set_default_tensor_type scalar_tensor asarray frombuffer UntypedStorage _sample_dirichlet"
         ),
-        "": "ger=outer spmm=mm swapdims=transpose relu_=Tensor.relu_ sigmoid_=Tensor.sigmoid_",
+        "": "ger=outer spmm=mm swapdims=transpose " + " ".join(f"{each}_=Tensor.{each}_" for each in _IN_PLACE.split()),
         "nn.functional": (
             "adaptive_avg_pool1d avg_pool1d celu conv_transpose1d conv_transpose2d conv_transpose3d max_pool1d "
             "max_pool2d max_pool3d pixel_shuffle pixel_unshuffle prelu selu"
@@ -90,9 +94,12 @@ _ADDED: dict[str, dict[Any, str]] = {
         _torch: "torch",
         _false: "is_autocast_enabled is_autocast_cpu_enabled",
         answers("highest"): "get_float32_matmul_precision",
-        AbsentType: "complex32 complex64 complex128 cfloat cdouble uint16 uint32 uint64 qint8 qint32 quint8",
+        AbsentType: (
+            "complex32 complex64 complex128 cfloat cdouble uint16 uint32 uint64 qint8 qint32 quint8 float8_e4m3fn "
+            "float8_e5m2"
+        ),
         _complex: "complex polar view_as_complex view_as_real stft",
-        _graphs: "Graph Node Value PyTorchFileReader ScriptModule ScriptFunction SymInt",
+        _graphs: "Graph Node Value PyTorchFileReader ScriptModule ScriptFunction SymBool SymFloat SymInt",
     },
     "torch.serialization": {
         "_compat.files": "save load add_safe_globals get_safe_globals safe_globals",
@@ -129,11 +136,12 @@ _ADDED: dict[str, dict[Any, str]] = {
         no_effect: "reset cudagraph_mark_step_begin",
     },
     "torch._dynamo": {
-        passes_through: "disable allow_in_graph",
+        passes_through: "disable allow_in_graph assume_constant_result",
         _false: "is_compiling",
         no_effect: "reset graph_break mark_dynamic mark_static",
         _graphs: "OptimizedModule",
     },
+    "torch._dynamo._trace_wrapped_higher_order_op": {_modes: "TransformGetItemToIndex"},
     "torch._dynamo.config": {constant(False): "suppress_errors verbose", constant(8): "cache_size_limit"},
     "torch._dynamo.eval_frame": {_graphs: "OptimizedModule"},
     "torch._dynamo.utils": {_false: "is_compile_supported"},
@@ -154,6 +162,10 @@ _ADDED: dict[str, dict[Any, str]] = {
         empty_block: "sdpa_kernel",
         choices("MATH FLASH_ATTENTION EFFICIENT_ATTENTION CUDNN_ATTENTION"): "SDPBackend",
     },
+    "torch.nn.attention.flex_attention": {
+        unsupported("use scaled_dot_product_attention"): "AuxRequest BlockMask create_block_mask flex_attention",
+        constant(128): "_DEFAULT_SPARSE_BLOCK_SIZE",
+    },
     "torch.backends.cuda": {
         empty_block: "sdp_kernel",
         no_effect: "enable_flash_sdp enable_math_sdp enable_mem_efficient_sdp",
@@ -163,6 +175,8 @@ _ADDED: dict[str, dict[Any, str]] = {
     "torch.backends.opt_einsum": {_false: "is_available", constant(False): "enabled"},
     "torch.amp": {passes_through: "custom_fwd custom_bwd"},
     "torch.cuda.amp": {passes_through: "custom_fwd custom_bwd"},
+    "torch.autograd.forward_ad": {"_compat.small": "unpack_dual"},
+    "torch.autograd.graph": {unsupported("use torch.utils.checkpoint to save memory"): "save_on_cpu"},
     "torch.autograd.profiler": {empty_block: "record_function", _profiler: "profile emit_nvtx EventList"},
     "torch.profiler": {
         empty_block: "record_function",
@@ -173,9 +187,9 @@ _ADDED: dict[str, dict[Any, str]] = {
     # C++ extensions. torchvision registers its own on import, and they raise when called.
     "torch.ops": {"_compat.extensions": "load_library torchvision image"},
     "torch.library": {
-        "_compat.extensions": "Library",
+        "_compat.extensions": "Library custom_op",
         registers: "register_fake register_autograd",
-        _custom: "custom_op define",
+        _custom: "define",
     },
     "torch._custom_ops": {},
     "torch.utils.cpp_extension": {_custom: "load load_inline CppExtension CUDAExtension", _none: "CUDA_HOME"},
@@ -209,9 +223,15 @@ _ADDED: dict[str, dict[Any, str]] = {
         "_compat.small": "has_torch_function_unary=has_torch_function_variadic has_torch_function_variadic",
         _modes: "TorchFunctionMode",
     },
+    "torch.return_types": {
+        "_ops.order": "cummax=Picked kthvalue=Picked max=Picked median=Picked min=Picked sort=Picked topk=Picked"
+    },
     "torch.types": {"_compat.small": "Device Number _size=Shape", "": "_device=device _dtype=dtype"},
     "torch.nn.parameter": {_false: "is_lazy", _lazy: "UninitializedParameter UninitializedBuffer"},
-    "torch.nn.modules.module": {"nn.modules._loading": "_IncompatibleKeys=IncompatibleKeys _WrappedHook"},
+    "torch.nn.modules.module": {
+        "nn.modules._loading": "_IncompatibleKeys=IncompatibleKeys _WrappedHook",
+        constant("_extra_state"): "_EXTRA_STATE_KEY_SUFFIX",
+    },
     "torch.nn.utils.weight_norm": {"_compat.layers": "WeightNorm"},
     "torch.nn.utils.spectral_norm": {
         "_compat.layers": "SpectralNorm SpectralNormStateDictHook SpectralNormLoadStateDictPreHook"
@@ -226,17 +246,22 @@ _ADDED: dict[str, dict[Any, str]] = {
             "LeafSpec=TreeSpec PyTree SUPPORTED_NODES TreeSpec _get_node_type register_pytree_node tree_flatten "
             "tree_leaves tree_map tree_map_only tree_unflatten"
         ),
+        unsupported("use tree_flatten, which gives no keys"): "_dict_flatten_with_keys",
     },
     "torch.utils.data._utils": {},
     "torch.utils.data._utils.collate": {
         "utils.data": "default_collate default_convert",
+        "utils.data._collate": "collate_tensor_fn default_collate_fn_map",
         constant(re.compile("[SaUO]")): "np_str_obj_array_pattern",  # NumPy's codes for text and objects
     },
     "torch.utils.data.dataloader": {
         "utils.data": "default_collate Dataset Sampler",
         unsupported("iterate over the DataLoader"): "_BaseDataLoaderIter _MultiProcessingDataLoaderIter",
     },
-    "torch.random": {"": "manual_seed seed initial_seed get_rng_state set_rng_state", "_compat.small": "fork_rng"},
+    "torch.random": {
+        "": "default_generator manual_seed seed initial_seed get_rng_state set_rng_state",
+        "_compat.small": "fork_rng",
+    },
     "torch.special": {
         "": "erf erfc erfinv exp2 expit=sigmoid expm1 gammaln=lgamma log1p log_softmax logit logsumexp softmax xlogy"
     },
@@ -250,13 +275,21 @@ _ADDED: dict[str, dict[Any, str]] = {
         choices("GLOO MPI NCCL"): "Backend",
         _false: "is_gloo_available is_nccl_available is_torchelastic_launched",
         "distributed": "is_mpi_available=is_available",
-        _sharded: "ProcessGroup new_group",
+        _sharded: "ProcessGroup all_to_all_single get_process_group_ranks new_group",
     },
     "torch.distributed.algorithms": {},
     "torch.distributed.algorithms.join": {_sharded: "Join"},
     "torch.distributed.constants": {constant(datetime.timedelta(minutes=30)): "default_pg_timeout"},
     "torch.distributed.optim": {_sharded: "ZeroRedundancyOptimizer"},
-    "torch.distributed.tensor": {_sharded: "DTensor"},
+    "torch.distributed.tensor": {_sharded: "DTensor distribute_tensor", "_compat.small": "Partial Replicate Shard"},
+    "torch.distributed.tensor._utils": {_sharded: "compute_local_shape_and_global_offset"},
+    "torch.distributed.tensor.placement_types": {_sharded: "_StridedShard", "_compat.small": "Partial Replicate Shard"},
+    "torch.distributed._functional_collectives": {_sharded: "all_to_all_single_autograd wait_tensor"},
+    "torch.distributed._composable": {},
+    "torch.distributed._composable.fsdp": {_sharded: "fully_shard"},
+    "torch.distributed.device_mesh": {_sharded: "DeviceMesh"},
+    "torch.distributed.fsdp": {_sharded: "CPUOffloadPolicy MixedPrecisionPolicy"},
+    "torch.distributions.constraints": {},
     "torch.distributions": {unsupported("it has only the commonest distributions"): "LogisticNormal"},
     "torch.utils.flop_counter": {unsupported("use microdl.summary"): "FlopCounterMode"},
     "torch.nn.utils.prune": {
@@ -266,7 +299,10 @@ _ADDED: dict[str, dict[Any, str]] = {
         ),
     },
     "torch.utils._python_dispatch": {_modes: "TorchDispatchMode", _false: "is_traceable_wrapper_subclass"},
-    "torch.cuda": {_streams: "Stream stream current_stream CUDAGraph", _false: "is_current_stream_capturing"},
+    "torch.cuda": {
+        _streams: "Stream StreamContext stream current_stream CUDAGraph graph",
+        _false: "is_current_stream_capturing",
+    },
     "torch.xpu": {_false: "is_available", answers(0): "device_count"},
     # Where torchvision is not installed
     "torchvision": {"_compat.small": "__version__=torchvision_version"},

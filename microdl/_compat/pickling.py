@@ -17,7 +17,6 @@ from microdl.nn.modules.conv import _ConvNd
 from microdl.nn.utils._reparametrize import _Recomputed, _SpectralNorm, _WeightNorm
 from microdl.serialization._pytorch import STORAGES
 
-_plain_reduce: Any = Tensor.__reduce_ex__
 _STORAGE_OF = {dtype: storage for storage, dtype in STORAGES.items()}
 _HOME_OF = {name: path for path, each in names.HOMES.items() for name in each.split()}
 _PRIVATE = {
@@ -100,8 +99,7 @@ class Pickler(pickle._Pickler):  # the one written in Python, as only that lets 
     def _reduce_tensor(self, tensor: Tensor) -> tuple[_Global, tuple[Any, ...]]:
         values, shape = tensor.detach(), tuple(tensor.shape)
         hooks: Any = OrderedDict()
-        state: Any = (*_plain_reduce(tensor, 2), None)[2] or {}
-        attributes = {name: value for name, value in state.items() if not hasattr(values, name)}  # the program's own
+        attributes = dict(vars(tensor))
         if type(tensor) is nn.Parameter:
             suffix, extra = ("_with_state", (attributes,)) if attributes else ("", ())
             return _Global("torch._utils", f"_rebuild_parameter{suffix}"), (values, tensor.requires_grad, hooks, *extra)

@@ -4,7 +4,8 @@ import contextlib
 import os
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Dict, Final, List, Optional, Self, Tuple, Union  # noqa: F401, UP035
+from dataclasses import dataclass
+from typing import Any, Dict, Final, List, NamedTuple, Optional, Self, Tuple, Union  # noqa: F401, UP035
 
 import numpy as np
 
@@ -30,6 +31,37 @@ class ScriptModule(nn.Module):
 
 class TracerWarning(Warning):
     """Never given."""
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Says that a tensor is to be split along `dim`. Libraries make these on import; nothing here takes one."""
+
+    dim: int
+
+
+@dataclass(frozen=True)
+class Replicate:
+    """Says that each rank is to have a whole tensor. See `Shard`."""
+
+
+@dataclass(frozen=True)
+class Partial:
+    """Says that the ranks' tensors are yet to be reduced. See `Shard`."""
+
+    reduce_op: str = "sum"
+
+
+class _Dual(NamedTuple):
+    primal: Tensor
+    tangent: Tensor | None
+
+
+def unpack_dual(tensor: Tensor) -> _Dual:
+    """The tensor and no tangent, which is how libraries learn that forward mode is off. If it is on, this raises."""
+    if tensor._tangents:
+        raise NotImplementedError("microdl cannot take a tangent off its tensor; func.jvp returns the tangents")
+    return _Dual(tensor, None)
 
 
 def annotate(the_type: Any, the_value: Any) -> Any:
@@ -72,13 +104,17 @@ def _check(cond: Any, message: Callable[[], str] | None = None) -> None:
         raise RuntimeError(message() if message else "torch._check was given a false condition")
 
 
+def _assert_async(input: Tensor, assert_msg: str = "torch._assert_async was given a false condition") -> None:
+    _check(input, lambda: assert_msg)
+
+
 def get_default_device() -> microdl.device:
-    """The CPU."""
-    return microdl.device("cpu")
+    """The CPU, unless a `with device` block says otherwise."""
+    return microdl.empty(0).device
 
 
 def set_default_device(device: DeviceLike | None) -> None:
-    """Accept the CPU, which is always the default."""
+    """Accept the CPU, which is the default already."""
     if device is not None and microdl.device(device).type != "cpu":
         raise NotImplementedError(f"microdl's default device is always the CPU: pass device={device!r}, or call .to()")
 

@@ -2,8 +2,11 @@
 
 import contextlib
 import enum
+import importlib
 from collections.abc import Callable
 from typing import Any, NoReturn
+
+import numpy as np
 
 Maker = Callable[[str], Any]
 
@@ -68,7 +71,13 @@ class AbsentType:
     """An element type that microdl lacks. It can be compared and put in a table; every op refuses it."""
 
     def __init__(self, path: str) -> None:
-        self._path = path
+        self._path, self.name = path, path.rpartition(".")[2]
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        """The same type in NumPy, from which `finfo` and `iinfo` read its limits."""
+        importlib.import_module("ml_dtypes")  # teaches NumPy the names of the 8-bit floats
+        return np.dtype(self.name)
 
     def __repr__(self) -> str:
         return f"{self._path} (which microdl does not have)"

@@ -45,8 +45,9 @@ def alias(tensor: Tensor, kind: type[Tensor] | None = None) -> Any:
     with lock:
         share(twin, tensor)
     twin._counter = tensor._counter
-    twin._base = None
+    twin._base = twin._seen = twin._node = twin._grad = twin._hooks = twin._tangents = None
     twin._requires_grad = False
+    twin._output = 0
     return twin
 
 

@@ -43,8 +43,13 @@ class Variable:
     """An array, the strides that PyTorch would give it, and its place in the graph.
 
     The array always holds the current values, in whatever order the kernels found quickest.
-    Most tensors leave the rarer fields at their class defaults.
+    The fields are slots because a tensor's `__dict__` is its user's: libraries copy it, and replace it whole.
     """
+
+    __slots__ = (
+        "_array", "_backend", "_base", "_counter", "_grad", "_hooks", "_node", "_offset", "_output", "_requires_grad",
+        "_seen", "_storage", "_strides", "_tangents",
+    )  # fmt: skip
 
     tensor_class: ClassVar[type[Tensor]]
     _read_window: ClassVar[Op]  # the ops that tie a view to its base by their strides alone
@@ -55,15 +60,15 @@ class Variable:
     _storage: Storage
     _counter: Counter
     _strides: Strides | None  # None if they are `row_major`
-    _offset: int = 0
+    _offset: int
     _base: Tensor | None  # for a view, the tensor at the start of its chain
-    _seen: int | None = None  # the count at which a view's history was right; None if it was made under no_grad
+    _seen: int | None  # the count at which a view's history was right; None if it was made under no_grad
     _requires_grad: bool
-    _node: Node | None = None  # what made it; None for a leaf
-    _output: int = 0  # which of the node's outputs it is
-    _grad: Tensor | None = None
-    _hooks: Hooks | None = None  # a leaf's; any other tensor's are on its node
-    _tangents: dict[int, Tensor] | None = None  # by forward-mode level
+    _node: Node | None  # what made it; None for a leaf
+    _output: int  # which of the node's outputs it is
+    _grad: Tensor | None
+    _hooks: Hooks | None  # a leaf's; any other tensor's are on its node
+    _tangents: dict[int, Tensor] | None  # by forward-mode level
 
     def _refresh(self) -> None:
         """After a write, derive a view's history afresh from its base. Its values need nothing."""
@@ -92,9 +97,9 @@ def wrap(array: Array, backend: Backend, strides: Strides | None = None) -> Tens
     tensor._storage = Storage()
     tensor._counter = Counter()
     tensor._strides = strides
-    tensor._base = None
+    tensor._base = tensor._seen = tensor._node = tensor._grad = tensor._hooks = tensor._tangents = None
     tensor._requires_grad = False
-    tensor._node = None
+    tensor._offset = tensor._output = 0
     return tensor
 
 

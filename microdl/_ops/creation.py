@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypedDict, Unpack
 import numpy as np
 
 from microdl import _dtype
-from microdl._device import CPU, DeviceLike, backend_of
+from microdl._device import CPU, DeviceLike, backend_of, entered
 from microdl._engine import is_tensor, relaid, spec_of, storage, values_of, wrap
 from microdl._engine.strides import extent, preserving
 from microdl._errors import DTypeError, ShapeError
@@ -74,7 +74,7 @@ def build(
         raise ShapeError(f"{name} needs sizes of at least 0, got {shape}")
     if layout not in (None, strided):
         raise ShapeError(f"{name} makes only strided tensors, got layout={layout!r}")
-    backend = backend_of(device)
+    backend = backend_of(blocks[-1] if device is None and (blocks := entered.get()) else device)
     numpy_dtype = (usual_dtype or _dtype.get_default_dtype() if dtype is None else _dtype.as_dtype(dtype)).numpy
     array = hollow(shape, numpy_dtype) if backend is META else backend.xp.asarray(make(backend.xp, numpy_dtype))
     result = wrap(array, backend)

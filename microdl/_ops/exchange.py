@@ -9,7 +9,7 @@ import numpy as np
 
 from microdl import _dtype
 from microdl._device import CPU, backend_of
-from microdl._engine import Variable, relaid, spec_of, state, storage, values_of, wrap
+from microdl._engine import relaid, spec_of, state, storage, values_of, wrap
 from microdl._engine.strides import Strides, preserving
 from microdl._engine.variable import strides_of
 from microdl._errors import ShapeError
@@ -71,11 +71,6 @@ def dlpack(input: Tensor, **options: Any) -> Any:
     return (values_of(input) if input._backend is META else storage.expose(input)).__dlpack__(**options)
 
 
-def _attributes(input: Tensor) -> dict[str, Any]:
-    """What users have set on the tensor."""
-    return {name: value for name, value in vars(input).items() if name not in Variable.__annotations__}
-
-
 def _rebuild(
     kind: type[Tensor], values: np.ndarray, device: str, requires_grad: bool, strides: Strides | None = None
 ) -> Tensor:
@@ -87,7 +82,7 @@ def reduce_for_pickle(input: Tensor, protocol: Any) -> tuple[Any, ...]:
     """The values, class, device, order of axes and user's attributes; not the gradient, hooks or history."""
     values = input._array if input._backend is META else values_of(input)
     order = () if input._strides is None else (preserving(values.shape, spec_of(input)),)
-    return _rebuild, (type(input), values, str(input.device), input.requires_grad, *order), _attributes(input)
+    return _rebuild, (type(input), values, str(input.device), input.requires_grad, *order), dict(vars(input))
 
 
 def deepcopy(input: Tensor, memo: dict[Any, Any]) -> Tensor:
@@ -105,5 +100,6 @@ def deepcopy(input: Tensor, memo: dict[Any, Any]) -> Tensor:
     part = root if geometry == (root._array.shape, strides_of(root), 0) else window(root, strides_of(root), *geometry)
     duplicate = memo[id(input)] = storage.alias(part, type(input))
     duplicate._grad = None if input._grad is None else input._grad.detach().clone()
-    vars(duplicate).update(copy.deepcopy(_attributes(input), memo))
-    return duplicate.requires_grad_(input.requires_grad)
+    duplicate.requires_grad_(input.requires_grad)  # first, as a subclass's override may set attributes
+    vars(duplicate).update(copy.deepcopy(vars(input), memo))
+    return duplicate

@@ -28,6 +28,11 @@ class Picked(NamedTuple):
     values: Tensor
     indices: Tensor
 
+    @property
+    def n_fields(self) -> int:
+        """The length, by the name that PyTorch's results give it."""
+        return len(self)
+
 
 def _search_shape(input: Shape, axis: int) -> Shape:
     return picked(input, (axis,))

@@ -166,6 +166,10 @@ def interpolate(
         axes.append(Adaptive(old, new) if mode == "area" else sampled)
     if mode.startswith("nearest"):
         return resample(input, tuple(axes), False)
-    if input.dtype is _dtype.uint8:  # an image
-        return resample(input.float(), tuple(axes), False).add(0.5).clamp(0, 255).to(_dtype.uint8)
+    if input.dtype is _dtype.uint8:  # an image, which is rounded and clipped after each axis, width first, as in Pillow
+        for at in reversed(range(len(axes))):
+            maps: list[AxisMap] = [Interpolation(old, old, 1.0, "nearest", False, False) for old in input.shape[2:]]
+            maps[at] = axes[at]
+            input = resample(input.float(), tuple(maps), False).add(0.5).clamp(0, 255).to(_dtype.uint8)
+        return input
     return weighted(f"{mode} interpolate", input, tuple(axes))

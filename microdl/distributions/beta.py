@@ -30,6 +30,12 @@ class Beta(Distribution):
         first, second = (each.double().numpy(force=True) for each in (self.concentration1, self.concentration0))
         return self.mean.new_tensor(default_generator._numpy.beta(first, second, self._extended_shape(sample_shape)))
 
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        """`sample`, for constant concentrations. It raises if they need a gradient."""
+        if self.mean.requires_grad:
+            raise NotImplementedError("Beta.rsample has no gradient for its concentrations; detach them, or use sample")
+        return self.sample(sample_shape)
+
     def log_prob(self, value: Tensor) -> Tensor:
         self._require((value >= 0) & (value <= 1), "values from 0 to 1", value)
         first, second = self.concentration1, self.concentration0

@@ -17,8 +17,9 @@ from microdl.nn.functional._variants import check_rank
 
 __all__ = [
     "calculate_gain", "constant", "constant_", "dirac", "dirac_", "eye", "eye_", "kaiming_normal", "kaiming_normal_",
-    "kaiming_uniform", "kaiming_uniform_", "normal", "normal_", "ones_", "orthogonal", "orthogonal_", "trunc_normal_",
-    "uniform", "uniform_", "xavier_normal", "xavier_normal_", "xavier_uniform", "xavier_uniform_", "zeros_",
+    "kaiming_uniform", "kaiming_uniform_", "normal", "normal_", "ones_", "orthogonal", "orthogonal_", "sparse_",
+    "trunc_normal_", "uniform", "uniform_", "xavier_normal", "xavier_normal_", "xavier_uniform", "xavier_uniform_",
+    "zeros_",
 ]  # fmt: skip
 
 _GAINS = {"linear": 1, "sigmoid": 1, "tanh": 5 / 3, "relu": math.sqrt(2), "selu": 3 / 4}
@@ -161,6 +162,14 @@ def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
     centre = tensor.zero_()[:, :, *(size // 2 for size in kernel)]
     centre.copy_(eye_(tensor.new_empty(filters // groups, channels)).repeat(groups, 1))
     return tensor
+
+
+@no_grad()
+def sparse_(tensor: Tensor, sparsity: float, std: float = 0.01, generator: Generator | None = None) -> Tensor:
+    """Normal, but with the share `sparsity` of each column of a matrix at zero, in random rows. Martens, 2010."""
+    check_rank("sparse_", tensor, 2)
+    order = randn(tensor.shape, device=tensor.device, generator=generator).argsort(0)
+    return normal_(tensor, 0.0, std, generator).masked_fill_(order < math.ceil(sparsity * len(tensor)), 0)
 
 
 # The spellings of early PyTorch.

@@ -159,7 +159,7 @@ def _rebuilt(make: Any, kind: Any, arguments: Any, state: Any) -> Tensor:
 
 def _with_attributes(tensor: Tensor, state: Any) -> Tensor:
     """Set what a script had set on the tensor. Names that a tensor has of itself are not the file's to replace."""
-    own = {*dir(Tensor), *vars(tensor)} if state else ()
+    own = dir(Tensor) if state else ()
     vars(tensor).update({name: value for name, value in dict.items(state or {}) if name not in own})
     return tensor
 

@@ -165,3 +165,14 @@ def test_options_mean_what_they_do_in_pytorch(seed):
             found = getattr(F, name)(microdl.tensor(x, dtype=dtype), **options)
             for ours, theirs in zip(found, expected, strict=True):  # values and indices, or else the samples
                 np.testing.assert_allclose(ours.numpy(), theirs.numpy(), atol=3e-5, err_msg=f"{name} {shape} {options}")
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("size", [(9, 14), (30, 25), (12, 7)])
+def test_a_uint8_image_is_resized_to_within_a_level_of_pytorchs(mode, size):
+    torch = pytest.importorskip("torch")
+    image = np.random.default_rng(0).integers(0, 256, (1, 3, 12, 17), np.uint8)
+    for antialias in (False, True):
+        found = F.interpolate(microdl.tensor(image), size, mode=mode, antialias=antialias).numpy()
+        wanted = torch.nn.functional.interpolate(torch.tensor(image), size, mode=mode, antialias=antialias).numpy()
+        assert abs(found.astype(int) - wanted).max() <= 1

@@ -1,14 +1,14 @@
 """Fetching samples and joining them into a batch."""
 
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from copy import copy
 from typing import Any
 
 import numpy as np
 
+from microdl import stack  # the public one, which lets a subclass of Tensor keep its class
 from microdl._errors import DTypeError, ShapeError
 from microdl._ops.creation import as_tensor, from_numpy
-from microdl._ops.join import stack
 from microdl._tensor import Tensor
 
 
@@ -36,6 +36,16 @@ def fetch(dataset: Any, indices: Sequence[Any]) -> Sequence[Any]:
     return [dataset[index] for index in indices]
 
 
+# How to join samples of a library's own types. Each is called as `join(batch, collate_fn_map=default_collate_fn_map)`.
+default_collate_fn_map: dict[Any, Callable[..., Any]] = {}
+
+
+def collate_tensor_fn(batch: Sequence[Tensor], *, collate_fn_map: Any = None) -> Tensor:
+    """Stack tensors of one shape."""
+    _check_shapes(batch)
+    return stack(list(batch))
+
+
 def default_collate(batch: Sequence[Any]) -> Any:
     """Join samples into a batch of the same structure, with a new first dimension on every tensor.
 
@@ -44,12 +54,14 @@ def default_collate(batch: Sequence[Any]) -> Any:
     if isinstance(batch, Columns):
         return [column if isinstance(column, Tensor) else default_collate(column) for column in batch.columns]
     first = batch[0]
+    for kind in (type(first), *default_collate_fn_map):
+        if kind in default_collate_fn_map and isinstance(first, kind):
+            return default_collate_fn_map[kind](batch, collate_fn_map=default_collate_fn_map)
     match first:
         case str() | bytes():
             return batch
         case Tensor():
-            _check_shapes(batch)
-            return stack(list(batch))
+            return collate_tensor_fn(batch)
         case np.ndarray() if first.dtype.kind not in "OSU":
             _check_shapes(batch)
             return from_numpy(np.ascontiguousarray(np.stack(batch)))
