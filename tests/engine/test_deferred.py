@@ -2,7 +2,6 @@
 
 import functools
 import threading
-import weakref
 
 import pytest
 

@@ -17,8 +17,8 @@ fw.baddbmm(t([7]), t([[[2]]]), t([[[3]]]), beta=1.5, alpha=2.5), t([[True, True]
 fw.diff(x(3), 0, 0, x(1)), fw.diff(t([True, False, False])), x(1, 1).squeeze(()), fw.bincount(t([1, 1]), t([2, 3]))
 fw.cdist(x(2, 3), x(4, 3), 2, "donot_use_mm_for_euclid_dist"), x(2, 3, 4).norm("nuc", (0, 2), True)
 x(2, 3).take_along_dim(t([[-1, 0]]), 1), t([True, False]).logsumexp(0), t([True, False]).isclose(t([True, True]))
-la.pinv(x(3, 3).detach(), hermitian=True), t(True).sum_to_size(()), (x(4) * 9).div_(x(), rounding_mode="trunc"), x(5).tensor_split(t(2))
-(lambda a: la.pinv(a + a.T + 9 * fw.eye(3), hermitian=True))(x(3, 3))
+la.pinv(x(3, 3).detach(), hermitian=True), (x(4) * 9).div_(x(), rounding_mode="trunc"), x(5).tensor_split(t(2))
+(lambda a: la.pinv(a + a.T + 9 * fw.eye(3), hermitian=True))(x(3, 3)), t(True).sum_to_size(())
 [fw.nn.functional.grid_sample(x(2, 2, 4, 3), x(2, 3, 2, 2), "bicubic", *each) for each in product(PADDINGS, BOTH)]
 fw.atleast_1d(x()), fw.atleast_2d(x(3), x()), fw.atleast_3d([x(3), x(2, 3), x(), x(1, 2, 1, 2)])
 fw.bitwise_left_shift(t([1, -3]), 2), fw.bitwise_right_shift(t([64, -7]), t([3, 1]))
