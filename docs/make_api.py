@@ -73,6 +73,7 @@ def entry(name, value, indent=""):
 
 @functools.cache
 def public_classes(module=microdl):
+    """Those that have an entry of their own."""
     values = [getattr(module, name) for name in module.__all__]
     return set(filter(inspect.isclass, values)).union(*map(public_classes, filter(inspect.ismodule, values)))
 
