@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from microdl._dtype import int64
@@ -14,7 +15,7 @@ from microdl._ops.compare import maximum, minimum
 from microdl._ops.conventions import same_shape
 from microdl._ops.copying import laid_like, packed_copy
 from microdl._ops.reduce import amax, amin, picked
-from microdl._size import Shape, axes_of, axis_of
+from microdl._size import Shape, axes_of, axis_of, resized
 
 if TYPE_CHECKING:
     from microdl._tensor import Tensor
@@ -52,6 +53,11 @@ _argmin = general(
     "argmin", lambda xp, input, axis: input.argmin(axis, keepdims=True), _search_shape, dtype=int64, input=None
 )
 _argsort = general("argsort", _argsort_kernel, same_shape, dtype=int64, strides=preserving, input=None)
+_topk = general(
+    "topk",
+    lambda xp, input, axis, descending, k: xp.take(_argsort_kernel(xp, input, axis, descending), xp.arange(k), axis),
+    lambda input, axis, descending, k: resized(input, axis, k), dtype=int64, input=None,
+)  # fmt: skip
 
 
 def _search(op: general, input: Tensor, dim: int | None, keepdim: bool) -> Tensor:
@@ -122,7 +128,7 @@ def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: boo
     """(values, indices) of the `k` largest or smallest elements along `dim`, in order."""
     if not 0 <= k <= input.size(dim):
         raise ShapeError(f"topk needs k in [0, {input.size(dim)}] for shape {tuple(input.shape)}, got {k}")
-    return _pick(input, dim, packed_copy(argsort(input, dim, largest).narrow(dim, 0, k)))
+    return _pick(input, dim, _topk(input, axis_of("topk", dim, input.ndim), bool(largest), operator.index(k)))
 
 
 def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Picked:

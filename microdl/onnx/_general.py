@@ -173,4 +173,5 @@ FORMS: dict[str, Form] = {
     "argmax": lambda x, axis: x("ArgMax", axis=axis),
     "argmin": lambda x, axis: x("ArgMin", axis=axis),
     "argsort": lambda x, axis, descending: x("TopK", [x.shape[axis]], axis=axis, largest=int(descending), output=1),
+    "topk": lambda x, axis, descending, k: x("TopK", [k], axis=axis, largest=int(descending), output=1),
 }

@@ -276,12 +276,15 @@ def test_training_holds_on_to_no_memory():
             optimizer.zero_grad()
             F.cross_entropy(model(images), microdl.arange(8)).backward()
             optimizer.step()
-        return pool.usage(), sys.getallocatedblocks()
+        usage = pool.usage()
+        assert gc.collect() == 0  # this also empties Python's own free lists
+        return usage, sys.getallocatedblocks()
 
+    gc.collect()
     gc.disable()  # a step must be freed without it
     try:
         (buffers, objects), (later_buffers, later_objects) = memory_after(100), memory_after(400)
     finally:
         gc.enable()
     assert later_buffers == buffers
-    assert later_objects - objects < 2 * 400  # Python's own free lists take a while to fill
+    assert later_objects - objects < 200

@@ -78,7 +78,7 @@ def test_batches_of_long_sums_keep_their_items_apart():
 
 @pytest.mark.parametrize(("rows", "columns"), [(1, 1), (1, 6), (6, 1), (6, 6)])
 @pytest.mark.parametrize("orders", ["CC", "CF", "FC", "FF"])
-def test_long_sums_do_not_drift(rows, columns, orders):
+def test_long_sums_do_not_drift(isa, rows, columns, orders):
     terms = 1_000_000
     a, b = np.full((rows, terms), 0.7, np.float32, orders[0]), np.ones((terms, columns), np.float32, orders[1])
     np.testing.assert_allclose(matmul(a, b), 0.7 * terms, rtol=1e-5)

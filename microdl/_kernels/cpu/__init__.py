@@ -9,7 +9,19 @@ from microdl._kernels.cpu.machine import load_runtime
 
 load_runtime()
 
-from microdl._kernels.cpu import attention, channels, composed, ctc, norm, pointwise, rows, scatter, walk, windows
+from microdl._kernels.cpu import (
+    attention,
+    channels,
+    composed,
+    ctc,
+    lines,
+    norm,
+    pointwise,
+    rows,
+    scatter,
+    walk,
+    windows,
+)
 from microdl._kernels.cpu.convolution import conv_algorithm
 from microdl._kernels.cpu.matrices import linear, matmul
 from microdl._kernels.cpu.one_tap import conv, conv_input_grad, conv_weight_grad
@@ -26,6 +38,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     **attention.KERNELS,
     **channels.KERNELS,
     **ctc.KERNELS,
+    **lines.KERNELS,
     **norm.KERNELS,
     **pointwise.KERNELS,
     **rows.KERNELS,

@@ -133,7 +133,8 @@ cdef class Matmul(Job):
         self.dot = along_a and self.b.row_step == ITEM and self.depth >= 32 and self.columns <= 4
         self.streams_a = self.dot or self.b.column_step != ITEM or self.depth <= 128 or along_a and self.rows > 96
         if self.dot:  # the lanes run along the sum
-            self.slice_depth, self.block_columns, self.step_rows = 8 * LONGEST_SLICE, self.columns, DOT_ROWS
+            self.slice_depth = min(self.kernels.lanes, 8) * LONGEST_SLICE
+            self.block_columns, self.step_rows = self.columns, DOT_ROWS
         elif self.streams_a:  # a step's rows stay in the first-level cache, and the packed b in the second
             self.slice_depth = even_part(self.depth, LONGEST_SLICE, 16)
             self.block_columns = min(B_BYTES // (self.slice_depth * ITEM), self.columns)

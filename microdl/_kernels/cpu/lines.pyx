@@ -1,0 +1,176 @@
+"""Running sums, sorting and scattering along one axis of a float32 array, which is seen as (planes, length, columns).
+
+A line is one column of one plane. No two tasks share a line.
+"""
+
+cimport cython
+cimport numpy as cnp
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.string cimport memset
+from libcpp.algorithm cimport nth_element, partial_sort, sort
+
+from microdl._kernels.cpu.pool cimport empty
+from microdl._kernels.cpu.runtime cimport Job, ceil_div, threads_for
+from microdl._kernels.cpu.walk cimport ROWS, Index, by_name, dense, empty_floats, floats, is_floats
+
+import math
+
+import numpy as np
+
+from microdl._kernels.cpu.walk import clone
+
+cnp.import_array()
+
+cdef enum:
+    COLUMNS = 256  # in a strip
+    TASK_SIZE = 1 << 14  # elements
+    SHORT = 64  # so few terms cannot drift in float32
+
+
+cdef class Lines(Job):
+    """Calls `strip` for a few adjacent lines at a time."""
+
+    cdef cnp.ndarray source
+    cdef Index length, columns, strips, tasks
+
+    cdef int run(self, cnp.ndarray source, int axis, double cycles, Index scratch_bytes) except -1:
+        shape = (<object>source).shape
+        self.source, self.length, self.columns = dense(source, ROWS), shape[axis], math.prod(shape[axis + 1:])
+        self.strips = math.prod(shape[:axis]) * ceil_div(self.columns, COLUMNS)
+        self.tasks = min(self.strips, ceil_div(source.size, TASK_SIZE))
+        return self.launch(self.tasks, threads_for(cycles * source.size), scratch_bytes)
+
+    cdef void task(self, Py_ssize_t index, char* scratch) noexcept nogil:
+        cdef Index strip, column, across = ceil_div(self.columns, COLUMNS)
+        for strip in range(self.strips * index // self.tasks, self.strips * (index + 1) // self.tasks):
+            column = strip % across * COLUMNS
+            self.strip(strip // across, column, min(COLUMNS, self.columns - column), scratch)
+
+    cdef void strip(self, Index plane, Index column, Index width, char* scratch) noexcept nogil:
+        pass
+
+    cdef inline Index start(self, Index plane, Index length, Index column) noexcept nogil:
+        """Where a line starts in an array whose lines have this length."""
+        return plane * length * self.columns + column
+
+
+@cython.final
+cdef class RunningSums(Lines):
+    cdef float* result
+
+    cdef void strip(self, Index plane, Index column, Index width, char* scratch) noexcept nogil:
+        cdef Index step, line, first = self.start(plane, self.length, column)
+        cdef const float* source = <float*>self.source.data + first
+        cdef float* result = self.result + first
+        cdef double total = 0
+        cdef double[COLUMNS] totals
+        if self.columns == 1:  # then the sum stays in a register
+            for step in range(self.length):
+                total += source[step]
+                result[step] = total
+            return
+        memset(totals, 0, width * sizeof(double))
+        for step in range(self.length):
+            for line in range(width):
+                totals[line] += source[step * self.columns + line]
+                result[step * self.columns + line] = totals[line]
+
+
+def cumsum(x, int axis):
+    if not is_floats(x):
+        return NotImplemented
+    cdef RunningSums job = RunningSums()
+    result = empty_floats(x.shape, ROWS)
+    job.result = floats(result)
+    job.run(x, axis, 3, 0)
+    return result
+
+
+cdef inline uint32_t rank_of(uint32_t bits) noexcept nogil:
+    """An integer that orders as the float does, with the two zeros equal and NaN last."""
+    cdef uint32_t size = bits & 0x7FFFFFFFU
+    return 0xFFFFFFFFU if size > 0x7F800000U else 0x80000000U - size if bits >> 31 else 0x80000000U + size
+
+
+@cython.final
+cdef class Ranking(Lines):
+    """A key holds an element's rank above its position, so ties stay in order."""
+
+    cdef int64_t* result
+    cdef Index count
+    cdef uint32_t inversion
+
+    cdef void strip(self, Index plane, Index column, Index width, char* scratch) noexcept nogil:
+        cdef uint64_t* keys = <uint64_t*>scratch
+        cdef const uint32_t* source
+        cdef Index step, line
+        for line in range(column, column + width):
+            source = <uint32_t*>self.source.data + self.start(plane, self.length, line)
+            for step in range(self.length):
+                keys[step] = <uint64_t>(rank_of(source[step * self.columns]) ^ self.inversion) << 32 | step
+            if 8 * self.count < self.length:
+                partial_sort(keys, keys + self.count, keys + self.length)
+            else:
+                nth_element(keys, keys + self.count, keys + self.length)
+                sort(keys, keys + self.count)
+            for step in range(self.count):
+                self.result[self.start(plane, self.count, line) + step * self.columns] = <uint32_t>keys[step]
+
+
+def topk(x, int axis, bint descending, Index count):
+    """The first `count` of the positions that sort each line."""
+    if not is_floats(x) or not 0 < count <= x.shape[axis] < 1 << 32:
+        return NotImplemented
+    cdef cnp.ndarray result = empty((*x.shape[:axis], count, *x.shape[axis + 1:]), np.dtype(np.int64))
+    cdef Ranking job = Ranking()
+    job.result, job.count, job.inversion = <int64_t*>result.data, count, 0xFFFFFFFFU * descending
+    job.run(x, axis, 10, x.shape[axis] * sizeof(uint64_t))
+    return result
+
+
+def argsort(x, int axis, bint descending):
+    return topk(x, axis, descending, x.shape[axis])
+
+
+@cython.final
+cdef class Spreading(Lines):
+    """Adds each element of the source into the slot of the result's line that its index names."""
+
+    cdef float* result
+    cdef const int64_t* indices
+    cdef Index slots
+
+    cdef void strip(self, Index plane, Index column, Index width, char* scratch) noexcept nogil:
+        cdef const float* source = <float*>self.source.data
+        cdef double* sums = <double*>scratch
+        cdef float* result
+        cdef Index step, line, first, gap = self.columns
+        for line in range(column, column + width):
+            first, result = self.start(plane, self.length, line), self.result + self.start(plane, self.slots, line)
+            if self.length <= SHORT:
+                for step in range(self.length):
+                    result[self.indices[first + step * gap] * gap] += source[first + step * gap]
+                continue
+            memset(sums, 0, self.slots * sizeof(double))
+            for step in range(self.length):
+                sums[self.indices[first + step * gap]] += source[first + step * gap]
+            for step in range(self.slots):
+                if sums[step]:
+                    result[step * gap] += sums[step]
+
+
+def scatter_add(x, values, int axis, bint wraps, index):
+    """A copy of x with `values` added in, where `index` covers x on every other axis. It is gather's gradient."""
+    if not (is_floats(x) and is_floats(values)) or x.size // x.shape[axis] != values.size // values.shape[axis]:
+        return NotImplemented
+    cdef cnp.ndarray indices = np.array(index, np.int64, order="C"), result
+    if indices.min() < 0 or indices.max() >= x.shape[axis]:
+        return NotImplemented  # the generic form wraps them, or says which
+    cdef Spreading job = Spreading()
+    result = clone(x, "rows")
+    job.result, job.indices, job.slots = floats(result), <int64_t*>indices.data, x.shape[axis]
+    job.run(values, axis, 6, job.slots * sizeof(double) * (values.shape[axis] > SHORT))
+    return result
+
+
+KERNELS = by_name((cumsum, topk, argsort, scatter_add))

@@ -1,0 +1,43 @@
+"""Running sums, sorting and scattering along an axis, against NumPy in float64."""
+
+import numpy as np
+import pytest
+
+from microdl._kernels.cpu import KERNELS
+
+SHAPES = [((1,), 0), ((3000,), 0), ((70, 300), 0), ((70, 300), 1), ((3, 90, 5, 60), 1), ((40, 2, 9), 2)]
+each_shape = pytest.mark.parametrize(("shape", "axis"), SHAPES)
+
+
+def normal(shape):
+    return np.random.default_rng(0).standard_normal(shape[::-1], np.float32).T  # not in the order that they want
+
+
+@each_shape
+def test_cumsum(shape, axis):
+    x = normal(shape) + 100
+    np.testing.assert_allclose(KERNELS["cumsum"](x, axis), x.cumsum(axis, np.float64), rtol=1e-7)
+
+
+@each_shape
+@pytest.mark.parametrize("descending", [False, True])
+def test_sorting_is_stable_and_puts_nan_beyond_infinity(shape, axis, descending):
+    values = np.array([0, -0.0, 1e-45, -1e-45, 1, -1, 2.5, -3e38, np.inf, -np.inf, np.nan, -np.nan], np.float32)
+    x = np.random.default_rng(0).choice(values, shape)
+    keys = np.nan_to_num(x.astype(np.float64), nan=1e300, posinf=1e200, neginf=-1e200)
+    expected = np.argsort(-keys if descending else keys, axis, kind="stable")
+    assert np.array_equal(KERNELS["argsort"](x, axis, descending), expected)
+    for count in {1, shape[axis] // 9 + 1, shape[axis] // 2 + 1}:
+        assert np.array_equal(KERNELS["topk"](x, axis, descending, count), expected.take(range(count), axis))
+
+
+@each_shape
+@pytest.mark.parametrize("slots", [1, 7, 500])
+def test_scatter_add(shape, axis, slots):
+    x, values = normal((*shape[:axis], slots, *shape[axis + 1 :])), normal(shape) + 10
+    index, expected = np.random.default_rng(1).integers(slots, size=shape, dtype=np.int32), x.astype(np.float64)
+    places = list(np.indices(shape))
+    places[axis] = index
+    np.add.at(expected, tuple(places), values)
+    np.testing.assert_allclose(KERNELS["scatter_add"](x, values, axis, False, index), expected, rtol=1e-6, atol=1e-5)
+    assert KERNELS["scatter_add"](x, values, axis, False, index + slots) is NotImplemented
