@@ -55,7 +55,7 @@ _argmin = general(
 _argsort = general("argsort", _argsort_kernel, same_shape, dtype=int64, strides=preserving, input=None)
 _topk = general(
     "topk",
-    lambda xp, input, axis, descending, k: xp.take(_argsort_kernel(xp, input, axis, descending), xp.arange(k), axis),
+    lambda xp, input, axis, descending, k: _argsort_kernel(xp, input, axis, descending).take(xp.arange(k), axis),
     lambda input, axis, descending, k: resized(input, axis, k), dtype=int64, input=None,
 )  # fmt: skip
 

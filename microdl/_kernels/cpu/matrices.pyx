@@ -130,13 +130,17 @@ cdef class Matmul(Job):
         """Sets the largest slices that suit the caches and the order in which a and b lie."""
         cdef bint along_a = self.a.column_step == ITEM
         cdef Index longest
+        # A weight's gradient with more filters than channels: a step's few rows of a meet all of b's columns.
+        cdef bint is_tall = not along_a and self.b.column_step == ITEM and self.kernels.panel <= 16
+        is_tall = is_tall and self.rows > max(2 * self.columns, 96)
         self.dot = along_a and self.b.row_step == ITEM and self.depth >= 32 and self.columns <= 4
         self.streams_a = self.dot or self.b.column_step != ITEM or self.depth <= 128 or along_a and self.rows > 96
+        self.streams_a |= is_tall
         if self.dot:  # the lanes run along the sum
             self.slice_depth = min(self.kernels.lanes, 8) * LONGEST_SLICE
             self.block_columns, self.step_rows = self.columns, DOT_ROWS
         elif self.streams_a:  # a step's rows stay in the first-level cache, and the packed b in the second
-            self.slice_depth = even_part(self.depth, LONGEST_SLICE, 16)
+            self.slice_depth = even_part(self.depth, 128 if is_tall else LONGEST_SLICE, 16)
             self.block_columns = min(B_BYTES // (self.slice_depth * ITEM), self.columns)
             self.step_rows = max(512 // (self.slice_depth + self.block_columns), 1) * TILE_ROWS
             self.step_rows = self.rows if self.rows <= 2 * TILE_ROWS else self.step_rows
