@@ -20,7 +20,7 @@ from microdl._kernels.geometry import ConvGeometry
 
 PASSES = ("forward", "input_grad", "weight_grad")
 _TYPES = (np.dtype(np.float32), np.dtype(np.float64))
-_MENDED_PIXELS = 512  # at a time
+_MENDED_PIXELS = 1024  # at a time
 _STANDARD_THREADS = 16  # with `same_bits`, work is cut up for this many, however many then run it
 
 force_direct = False  # set through microdl.backends.cpu

@@ -10,6 +10,7 @@ cimport numpy as cnp
 from libc.stdint cimport uint8_t, uint64_t
 from libc.string cimport memcpy, memset
 
+from microdl._kernels.cpu.runtime cimport Job, ceil_div, threads_for
 from microdl._kernels.cpu.transform cimport is_blank
 
 import numpy as np
@@ -20,6 +21,7 @@ cdef double TOLERANCE = 1e-4  # a result is faint if the tile's typical rounding
 cdef double MARGIN = 32  # and lost if it is within this many such errors of zero
 cdef float LONE = 16  # how much less a faint sum counts when it is alone in its vector
 cdef Index PROBES = 32  # terms tried, to tell a sum that is zero by chance from one that is empty
+cdef Index GATHERED = 16  # windows in a task
 cdef uint64_t GOLDEN = 0x9E3779B97F4A7C15  # its multiples spread evenly, and in step with no image
 
 cdef enum:  # what is known of a pixel
@@ -181,19 +183,33 @@ cdef class PixelReview(Review):
 
     def gather(self, cnp.ndarray pixels not None, cnp.ndarray windows not None):
         """Copies what each of these pixels reads to `windows` (pixel, tap, channel), and zeros to its other rows."""
+        cdef Gathering job = Gathering()
+        job.stencil, job.source, job.pixels, job.windows = self.stencil, self.source, <Index*>pixels.data, windows
+        job.count = pixels.shape[0]
+        job.launch(ceil_div(windows.shape[0], GATHERED), threads_for(cnp.PyArray_SIZE(windows) / 2.0))
+
+
+@cython.final
+cdef class Gathering(Job):
+    cdef Stencil stencil
+    cdef const float* source
+    cdef const Index* pixels
+    cdef Index count
+    cdef cnp.ndarray windows
+
+    cdef void task(self, Py_ssize_t index, char* scratch) noexcept nogil:
         cdef Index row, tap, offset, channels = self.stencil.source_channels
-        cdef float* window = <float*>windows.data
+        cdef float* window = <float*>self.windows.data + index * GATHERED * self.windows.shape[1]
         cdef Place place
-        for row in range(pixels.shape[0]):
-            place = self.stencil.locate((<Index*>pixels.data)[row])
+        for row in range(index * GATHERED, min((index + 1) * GATHERED, self.windows.shape[0])):
+            place = self.stencil.locate(self.pixels[min(row, self.count - 1)])
             for tap in range(self.stencil.tap_count):
-                offset = self.stencil.reach(&place, &self.stencil.taps[tap])
+                offset = self.stencil.reach(&place, &self.stencil.taps[tap]) if row < self.count else -1
                 if offset < 0:
                     memset(window, 0, channels * sizeof(float))
                 else:
                     memcpy(window, self.source + offset, channels * sizeof(float))
                 window += channels
-        memset(window, 0, windows.data + cnp.PyArray_NBYTES(windows) - <char*>window)
 
 
 cdef void hear_of_pixel(void* review, const Doubt* doubt) noexcept nogil:
