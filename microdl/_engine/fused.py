@@ -105,8 +105,9 @@ class Mutation:
                 arrays[place] = tensor._array
                 if tensor._backend is not backend:
                     kernel = None  # the definition's ops know how to refuse mixed devices
-                if place in self._written:
-                    writes.count_write(tensor)
+        for place in self._written:
+            if args[place] is not None:
+                writes.count_write(args[place])
         if kernel is None or kernel(*arrays) is NotImplemented:
             with unrecorded():
                 self.definition(*args)

@@ -75,7 +75,12 @@ class Op:
         return f"<op {self.name}>"
 
     def __call__(self, *args: Any, out: Tensor | None = None) -> Tensor:
-        return self.run(*self.prepare(args))[0] if out is None else writes.write(out, self, args)
+        if out is not None:
+            return writes.write(out, self, args)
+        call, args, arrays, tracked = self.prepare(args)  # a call with a star is slower, and every op comes this way
+        if state.observer is None:
+            return self.compute(call, args, arrays, tracked and call.differentiable and state.grad_enabled, None)[0]
+        return self.run(call, args, arrays, tracked)[0]
 
     def parameter_at(self, place: int) -> str:
         """The name of an argument; the last name covers any number of them."""

@@ -69,7 +69,7 @@ def _as_rows(input: Tensor) -> Tensor:
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """input @ weight.T + bias, over the last axis of `input`."""
     try:
-        rank = input.ndim
+        rank = input._array.ndim
     except AttributeError:
         raise TypeError(f"linear needs a Tensor, got {type(input).__name__}") from None
     if rank == 2 or not rank or input.shape[-1:] != weight.shape[1:]:  # the op itself, or its error

@@ -40,6 +40,8 @@ class Update(Mutation):
             elif parameter._array.itemsize == 2:
                 self(wide := parameter.float(), args[1].float(), *args[2:])
                 parameter.copy_(wide)
+            elif state.observer is None:
+                self._run(args)
             else:
                 self(*args)
         if state.observer is not None:

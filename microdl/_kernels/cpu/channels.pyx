@@ -27,6 +27,7 @@ cdef extern from "simd/channels.h" nogil:
 cdef enum:
     PERIOD = 128  # the fewest elements in a row
     TASK_ROWS = 256
+    FEW_ROWS = 64
 
 
 cdef const ChannelKernels* channel_kernels_in_use() noexcept:
@@ -155,10 +156,22 @@ def linear_backward(g, x, weight, bias, result, *, needs, overwrite):
     """All three gradients in one call, which is most of a small layer's time."""
     x_grad = matmul(g, weight) if 0 in needs else None
     weight_grad = matmul(g.T, x) if 1 in needs else None
-    bias_grad = sum(g, (0,), False) if 2 in needs else None
     if x_grad is NotImplemented or weight_grad is NotImplemented or not is_floats(g):
         return NotImplemented
-    return x_grad, weight_grad, g.sum(0, "float64").astype("float32") if bias_grad is NotImplemented else bias_grad
+    return x_grad, weight_grad, column_sums(dense(g, ROWS)) if 2 in needs else None
+
+
+cdef column_sums(cnp.ndarray matrix):
+    """A few rows are added here, in less time than it takes to set up the passes."""
+    cdef Index rows = matrix.shape[0], columns = matrix.shape[1]
+    if rows > FEW_ROWS:
+        return sum(matrix, (0,), False)
+    cdef cnp.ndarray result = empty_floats((columns,), ROWS)
+    cdef Stretch stretch
+    stretch.x, stretch.sums, stretch.count, stretch.period = floats(matrix), floats(result), rows * columns, columns
+    memset(stretch.sums, 0, columns * ITEM)
+    channel_kernels_in_use().total(&stretch)
+    return result
 
 
 KERNELS = by_name((sum, mul_backward, conv_bias_grad, linear_backward))

@@ -28,6 +28,7 @@ cdef enum:
     TASKS_EACH = 6  # several tasks to a thread let a quick thread make up for a slow one
     THIN = 40  # with so few terms, writing c takes longer than making it
     BYPASS_BYTES = 10 << 20  # so large a c will have left the cache when it is read
+    SMALL_BYTES = 64 << 10  # so little is not worth prefetching
     FAR = 2048  # terms of a so many bytes apart crowd into a few sets of the cache, and are not prefetched
 
 
@@ -86,7 +87,7 @@ cdef class Matmul(Job):
     cdef Index rows, depth, columns, shares, share_depth
     cdef Index block_rows, block_columns, slice_depth, step_rows, down, across, blocks, tasks
     cdef Index a_bytes, b_bytes, a_pitch  # of the packed operands; a is packed only if it has a pitch
-    cdef bint dot, streams_a, bypass
+    cdef bint dot, streams_a, bypass, is_small
     cdef cnp.ndarray a_stack, b_stack
 
     cdef int run(self, cnp.ndarray a, cnp.ndarray b, cnp.ndarray c, bint transpose_b) except -1:
@@ -99,6 +100,7 @@ cdef class Matmul(Job):
         cdef Index size = self.rows * self.columns, batch = cnp.PyArray_SIZE(c) // size
         cdef int threads = threads_for(<double>batch * (self.rows + 4) * self.depth * (self.columns + 4) / 8)
 
+        self.is_small = batch * (size + self.depth * (self.rows + self.columns)) * ITEM <= SMALL_BYTES
         cdef Total total = None
         cdef bint flip = self.is_better_flipped()
         if flip:
@@ -217,7 +219,9 @@ cdef class Matmul(Job):
                 following = self.first_slice(min(block, stop - 1))
             row = 0
             while row < part.rows:
-                end = self.look_ahead(&part, row, &following if block < stop else NULL, scratch.lines)
+                end = scratch.lines
+                if not self.is_small:
+                    end = self.look_ahead(&part, row, &following if block < stop else NULL, end)
                 self.step(&part, row, &scratch, end)
                 row += self.step_rows
         if self.bypass:

@@ -140,7 +140,9 @@ def cross_entropy(
     """
     reduction = reduction_of(size_average, reduce, reduction)
     announce(LossCall("classes", input, target, reduction, weight, ignore_index))
-    if not (is_tensor(input) and is_tensor(target) and target.is_floating_point() and input.shape == target.shape):
+    if not (is_tensor(input) and is_tensor(target) and input._array.shape == target._array.shape) or (
+        not target.is_floating_point()
+    ):
         return class_cross_entropy(input, target, weight, ignore_index, reduction, label_smoothing)
     axis = min(1, input.ndim - 1)
     classes = input.size(axis)

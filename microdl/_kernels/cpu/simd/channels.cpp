@@ -36,8 +36,9 @@ struct Column {
 template <int Rows, int Sums, class Body>
 INLINE void cross_rows(const Stretch& stretch, Index start, Index gap, Index width, Body body) {
     each_vector(width, [&](Index channel, auto lanes) LAMBDA {
-        const float* coefficients = stretch.coefficients + channel;
-        const auto get = [&](int which) LAMBDA { return lanes.get(coefficients + which * stretch.period); };
+        const auto get = [&](int which) LAMBDA {  // a plain total has no coefficients
+            return Sums == 1 ? ZERO : lanes.get(stretch.coefficients + which * stretch.period + channel);
+        };
         Column<decltype(lanes)> column{stretch, lanes, get(MEAN), get(SCALE), get(SHIFT), get(SLOPE), get(OFFSET)};
         UNROLL for (int row = 0; row < Rows; row++) body(column, start + row * gap + channel);
         float* sums = stretch.sums + channel;
