@@ -24,17 +24,24 @@ def parse_arguments():
     parser.add_argument("folder", type=Path, nargs="?", metavar="FOLDER", help="the pictures to learn from")
     parser.add_argument("--predict", nargs="+", metavar="PATH", help="label these files or folders by the saved model")
     parser.add_argument("--weights", help="a file, or a name on Hugging Face (default: download torchvision's)")
-    parser.add_argument("--size", type=int, default=224, metavar="N", help="pixels along a side (default: 224)")
-    parser.add_argument("--epochs", type=int, default=3, metavar="N", help="passes in each stage (default: 3)")
+    parser.add_argument("--size", type=int, metavar="N", help="pixels along a side (default: 224; 128 if tiny)")
+    parser.add_argument("--epochs", type=int, default=10, metavar="N", help="passes once unfrozen (default: 10)")
     parser.add_argument("--device", default="cpu", help="cpu (the default) or cuda")
     parser.add_argument("--checkpoints", type=Path, metavar="DIR", help="save progress here, and resume from it")
     parser.add_argument("--out", type=Path, default=".", metavar="DIR", help="the model and pictures (default: .)")
     args = parser.parse_args()
-    if not (args.folder or args.predict) or args.epochs < 1 or args.size < 33:
+    if not (args.folder or args.predict) or args.epochs < 1 or (args.size or 33) < 33:
         parser.error("give FOLDER or --predict, with --epochs of at least 1 and a --size of at least 33")
     if args.folder and not importlib.util.find_spec("matplotlib"):
         parser.error("the pictures of the results need: pip install matplotlib")
     return args
+
+
+def suitable_size(folder):
+    """The weights were learnt at 224 pixels, but thumbnails do better, and far quicker, if they are enlarged less."""
+    files = datasets.ImageFiles(folder)
+    sides = [min(v2.functional.get_size(files[index][0])) for index in range(0, len(files), len(files) // 5 + 1)]
+    return 224 if max(sides) > 64 else 128
 
 
 def load_data(folder, size, prepare):
@@ -45,7 +52,7 @@ def load_data(folder, size, prepare):
         picture = datasets.folder.default_loader(path)
         return v2.Resize(size * 8 // 7)(picture) if min(v2.functional.get_size(picture)) > 2 * size else picture
 
-    augment = [v2.RandomResizedCrop(size, scale=(0.5, 1)), v2.RandomHorizontalFlip()]
+    augment = [v2.RandomResizedCrop(size, scale=(0.5, 1)), v2.RandomHorizontalFlip(), v2.TrivialAugmentWide()]
     augment += [v2.ToImage(), v2.ToDtype(microdl.float32, scale=True), v2.Normalize(prepare.mean, prepare.std)]
     held_out = next(
         (folder / name for name in ("val", "valid", "validation", "test") if (folder / name).is_dir()), None
@@ -92,28 +99,33 @@ def save_mistakes(val_set, scores, labels, classes, prepare, path):
 def finetune(args):
     microdl.manual_seed(0)
     args.out.mkdir(parents=True, exist_ok=True)
-    prepare = IMAGENET.transforms(crop_size=args.size, resize_size=args.size * 8 // 7)
-    train_set, val_set, classes = load_data(args.folder, args.size, prepare)
-    train_loader, val_loader = DataLoader(train_set, 32, shuffle=True), DataLoader(val_set, 32)
+    size = args.size or suitable_size(args.folder)
+    prepare = IMAGENET.transforms(crop_size=size, resize_size=size * 8 // 7)
+    train_set, val_set, classes = load_data(args.folder, size, prepare)
+    train_loader, val_loader = DataLoader(train_set, 16, shuffle=True), DataLoader(val_set, 32)
 
     model = pretrained(args.weights)
     model.fc = nn.Linear(model.fc.in_features, len(classes))
     model.to(args.device)
+    for layer in model.modules():  # a few pictures would give worse statistics than those that came with the weights
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.eval()
     # The new layer learns alone at first, as its early gradients would spoil the others.
-    for stage, learning, rate in (("frozen", model.fc, 1e-2), ("unfrozen", model, 1e-3)):
+    stages = ("frozen", model.fc, 2e-2, min(args.epochs, 2)), ("unfrozen", model, 2e-4, args.epochs)
+    for stage, learning, rate, epochs in stages:
         model.requires_grad_(False)
         optimizer = optim.AdamW(learning.requires_grad_(True).parameters())
-        steps = args.epochs * steps_per_epoch(train_loader)
+        steps = epochs * steps_per_epoch(train_loader)
         trainer = microdl.Trainer(
             model,
             optimizer,
-            nn.CrossEntropyLoss(),
+            nn.CrossEntropyLoss(label_smoothing=0.1),
             scheduler=optim.lr_scheduler.OneCycleLR(optimizer, rate, steps),
             metrics=[accuracy],
             checkpoint_dir=args.checkpoints and args.checkpoints / stage,
         )
         trainer.print(f"{stage} stage")
-        history = trainer.fit(train_loader, val_loader, epochs=args.epochs)
+        history = trainer.fit(train_loader, val_loader, epochs=epochs)
 
     scores = trainer.predict(val_loader).cpu()
     labels = microdl.cat([labels for _, labels in val_loader])
