@@ -25,7 +25,7 @@ def parse_arguments():
     parser.add_argument("--predict", nargs="+", metavar="PATH", help="label these files or folders by the saved model")
     parser.add_argument("--weights", help="a file, or a name on Hugging Face (default: download torchvision's)")
     parser.add_argument("--size", type=int, metavar="N", help="pixels along a side (default: 224; 128 if tiny)")
-    parser.add_argument("--epochs", type=int, default=10, metavar="N", help="passes once unfrozen (default: 10)")
+    parser.add_argument("--epochs", type=int, default=12, metavar="N", help="passes once unfrozen (default: 12)")
     parser.add_argument("--device", default="cpu", help="cpu (the default) or cuda")
     parser.add_argument("--checkpoints", type=Path, metavar="DIR", help="save progress here, and resume from it")
     parser.add_argument("--out", type=Path, default=".", metavar="DIR", help="the model and pictures (default: .)")
@@ -111,16 +111,19 @@ def finetune(args):
         if isinstance(layer, nn.BatchNorm2d):
             layer.eval()
     # The new layer learns alone at first, as its early gradients would spoil the others.
-    stages = ("frozen", model.fc, 2e-2, min(args.epochs, 2)), ("unfrozen", model, 2e-4, args.epochs)
-    for stage, learning, rate, epochs in stages:
-        model.requires_grad_(False)
-        optimizer = optim.AdamW(learning.requires_grad_(True).parameters())
+    head = list(model.fc.parameters())
+    body = [parameter for name, parameter in model.named_parameters() if not name.startswith("fc.")]
+    stages = ("frozen", [head], [2e-2], min(args.epochs, 2)), ("unfrozen", [head, body], [3e-3, 1.5e-4], args.epochs)
+    for stage, groups, rates, epochs in stages:
+        for parameter in body:
+            parameter.requires_grad_(stage == "unfrozen")
+        optimizer = optim.AdamW([{"params": group} for group in groups])
         steps = epochs * steps_per_epoch(train_loader)
         trainer = microdl.Trainer(
             model,
             optimizer,
             nn.CrossEntropyLoss(label_smoothing=0.1),
-            scheduler=optim.lr_scheduler.OneCycleLR(optimizer, rate, steps),
+            scheduler=optim.lr_scheduler.OneCycleLR(optimizer, rates, steps),
             metrics=[accuracy],
             checkpoint_dir=args.checkpoints and args.checkpoints / stage,
         )

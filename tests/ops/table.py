@@ -1,7 +1,6 @@
 """The op table. Every registered op must be reached by some row: see test_table.py."""
 
 import numpy as np
-import scipy.linalg
 import scipy.special as special
 
 from microdl._kernels.geometry import ConvGeometry
@@ -225,7 +224,7 @@ MATRICES = [
     Case(
         "cholesky_solve",
         lambda fw, b, x: b.cholesky_solve(x.tril()),
-        lambda b, x: scipy.linalg.solve(gram(np.tril(x)), b),
+        lambda b, x: np.linalg.solve(gram(np.tril(x)), b),
         X,
         SQUARE,
     ),
