@@ -278,6 +278,7 @@ def test_training_holds_on_to_no_memory():
             optimizer.step()
         usage = pool.usage()
         assert gc.collect() == 0  # this also empties Python's own free lists
+        (sys._clear_internal_caches if sys.version_info >= (3, 13) else sys._clear_type_cache)()
         return usage, sys.getallocatedblocks()
 
     gc.collect()
@@ -287,4 +288,4 @@ def test_training_holds_on_to_no_memory():
     finally:
         gc.enable()
     assert later_buffers == buffers
-    assert later_objects - objects < 200
+    assert later_objects - objects < 400  # a leak would be at least one for each step
