@@ -40,6 +40,9 @@ def _search_shape(input: Shape, axis: int) -> Shape:
 
 
 def _argsort_kernel(xp: Any, input: Array, axis: int, descending: bool) -> Array:
+    if input.ndim > 32:  # with more, NumPy 2.1 crashes
+        lines = input.reshape(math.prod(input.shape[:axis]), input.shape[axis], math.prod(input.shape[axis + 1 :]))
+        return _argsort_kernel(xp, lines, 1, descending).reshape(input.shape)
     if not descending:
         return xp.argsort(input, axis, kind="stable")
     # Reversing before and after keeps ties in order and puts NaN first.

@@ -186,7 +186,7 @@ def test_backward_through_many_pieces_builds_the_whole_gradient_once(is_leaf):
     leaf = microdl.randn(2, 6, 3, 3, requires_grad=True)
     x = leaf if is_leaf else microdl.nn.functional.avg_pool2d(leaf, 1)
     loss = sum(weight * piece.sum() for weight, piece in enumerate(x.unbind(1))) + x[:, 1:3].sum()
-    with mock.patch.object(OPS["embed"], "run", wraps=OPS["embed"].run) as embed:
+    with mock.patch.object(OPS["embed"], "compute", wraps=OPS["embed"].compute) as embed:
         loss.backward()
     assert embed.call_count == 1
     assert leaf.grad.equal(microdl.tensor([0.0, 2, 3, 3, 4, 5]).view(6, 1, 1).expand_as(leaf))
