@@ -99,7 +99,11 @@ def test_dcgan(run, tmp_path):
 def test_finetune_learns_and_labels_new_photos(run, tmp_path):
     pytest.importorskip("matplotlib")
     microdl.manual_seed(0)
-    microdl.save(microdl.vision.models.resnet18().state_dict(), tmp_path / "start.safetensors")
+    start = microdl.vision.models.resnet18()
+    with microdl.no_grad():  # pretrained weights come with statistics, which the example keeps
+        for _ in range(30):
+            start(1.5 * microdl.randn(16, 3, 1, 1).expand(-1, -1, 33, 33))
+    microdl.save(start.state_dict(), tmp_path / "start.safetensors")
     colours = {"$sky^$": "blue", "rose": "red"}
     write(
         tmp_path / "mine",

@@ -1,7 +1,7 @@
 """Workers that persist, read streams, are spawned, or answer out of order."""
 
 import copy
-import multiprocessing
+import multiprocessing.spawn  # now, or it would keep the mock of get_start_method
 import os
 import random
 import signal
