@@ -164,10 +164,12 @@ cdef class Matmul(Job):
         cdef Index wanted = TASKS_EACH * threads if threads > 1 else 1
         cdef Index across = ceil_div(self.columns, max(self.block_columns, widest))
         cdef Index down = ceil_div(self.rows, self.step_rows)
+        # Clang rounds dot tiles of different heights differently, so a row's tile must not depend on the threads.
+        cdef Index row_step = DOT_ROWS if self.dot else 2 if self.rows < 4 * TILE_ROWS else 6
         if self.streams_a:
             down = max(min(ceil_div(wanted, items * across), self.rows // LEAST_ROWS), 1)
         while True:
-            self.block_rows = round_up(ceil_div(self.rows, down), 2 if self.rows < 4 * TILE_ROWS else 6)
+            self.block_rows = round_up(ceil_div(self.rows, down), row_step)
             self.block_columns = round_up(ceil_div(self.columns, across), panel)
             self.down, self.across = ceil_div(self.rows, self.block_rows), ceil_div(self.columns, self.block_columns)
             self.blocks = items * self.down * self.across
