@@ -30,7 +30,7 @@ def parse_arguments():
     parser.add_argument("--checkpoints", type=Path, metavar="DIR", help="save progress here, and resume from it")
     parser.add_argument("--out", type=Path, default=".", metavar="DIR", help="the model and pictures (default: .)")
     args = parser.parse_args()
-    if not (args.folder or args.predict) or args.epochs < 1 or (args.size or 33) < 33:
+    if not (args.folder or args.predict) or args.epochs < 1 or (args.size is not None and args.size < 33):
         parser.error("give FOLDER or --predict, with --epochs of at least 1 and a --size of at least 33")
     if args.folder and not importlib.util.find_spec("matplotlib"):
         parser.error("the pictures of the results need: pip install matplotlib")
