@@ -23,6 +23,7 @@ def parse_arguments():
     parser.add_argument("--download", action="store_true", help="fetch missing files into --data (default: data)")
     parser.add_argument("--width", type=int, default=32, metavar="N", help="channels at 14x14 (default: 32)")
     parser.add_argument("--epochs", type=int, default=15, metavar="N", help="passes over the data (default: 15)")
+    parser.add_argument("--autocast", action="store_true", help="multiply in 16 bits: quicker, and less precise")
     parser.add_argument("--device", default="cpu", help="cpu (the default) or cuda")
     parser.add_argument("--checkpoints", metavar="DIR", help="save progress here, and resume from it")
     parser.add_argument("--out", type=Path, default=".", metavar="DIR", help="save samples.png here (default: .)")
@@ -98,7 +99,7 @@ def main():
         args.device
     )
     optimizers = [optim.Adam(network.parameters(), lr=1e-3, betas=(0.5, 0.999)) for network in model.values()]
-    trainer = GANTrainer(model, optimizers, checkpoint_dir=args.checkpoints)
+    trainer = GANTrainer(model, optimizers, autocast=args.autocast, checkpoint_dir=args.checkpoints)
     trainer.fit(loader, epochs=args.epochs)
 
     if trainer.is_main:

@@ -22,6 +22,7 @@ def parse_arguments():
     parser.add_argument("--volumes", type=int, default=96, metavar="N", help="volumes to train on (default: 96)")
     parser.add_argument("--width", type=int, default=8, metavar="N", help="channels at full size (default: 8)")
     parser.add_argument("--epochs", type=int, default=8, metavar="N", help="passes over the data (default: 8)")
+    parser.add_argument("--autocast", action="store_true", help="multiply in 16 bits: quicker, and less precise")
     parser.add_argument("--device", default="cpu", help="cpu (the default) or cuda")
     parser.add_argument("--checkpoints", metavar="DIR", help="save progress here, and resume from it")
     parser.add_argument("--out", type=Path, default=".", metavar="DIR", help="save slices.png here (default: .)")
@@ -105,7 +106,13 @@ def main():
     optimizer = optim.AdamW(model.parameters())
     scheduler = optim.lr_scheduler.OneCycleLR(optimizer, max_lr=2e-2, total_steps=args.epochs * len(train_loader))
     trainer = microdl.Trainer(
-        model, optimizer, loss, scheduler=scheduler, metrics=[dice], checkpoint_dir=args.checkpoints
+        model,
+        optimizer,
+        loss,
+        scheduler=scheduler,
+        metrics=[dice],
+        autocast=args.autocast,
+        checkpoint_dir=args.checkpoints,
     )
     history = trainer.fit(train_loader, test_loader, epochs=args.epochs)
 

@@ -69,11 +69,13 @@ if TYPE_CHECKING:
     )
     from microdl._compat.alias import as_torch
     from microdl._compat.switches import *
-    from microdl.amp import GradScaler, autocast
+    from microdl.amp import GradScaler, autocast, get_autocast_dtype, is_autocast_enabled
     from microdl.autograd._anomaly import is_anomaly_enabled
     from microdl.backends._config import (
         are_deterministic_algorithms_enabled,
+        get_float32_matmul_precision,
         get_num_threads,
+        set_float32_matmul_precision,
         set_num_threads,
         show_config,
         use_deterministic_algorithms,
@@ -102,12 +104,12 @@ _LAZY_NAMES = {
     for module, names in {
         "_compat.advice": "_missing_name",
         "_compat.alias": "as_torch",
-        "_compat.switches": "compile set_float32_matmul_precision set_num_interop_threads",
-        "amp": "GradScaler autocast",
+        "_compat.switches": "compile set_num_interop_threads",
+        "amp": "GradScaler autocast get_autocast_dtype is_autocast_enabled",
         "autograd._anomaly": "is_anomaly_enabled",
         "backends._config": (
-            "are_deterministic_algorithms_enabled get_num_threads set_num_threads show_config "
-            "use_deterministic_algorithms"
+            "are_deterministic_algorithms_enabled get_float32_matmul_precision get_num_threads "
+            "set_float32_matmul_precision set_num_threads show_config use_deterministic_algorithms"
         ),
         "ir._profile": "profile",
         "ir._summary": "summary",

@@ -1,25 +1,108 @@
-"""PyTorch's mixed-precision switches. Every op computes in the type of its tensors, whatever `autocast` says."""
+"""Mixed precision. Under `autocast`, products multiply in 16 bits, but every tensor stays float32."""
 
 from __future__ import annotations
 
 import contextlib
+import copy
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
+from microdl import _dtype
 from microdl._dtype import float32
 from microdl._engine import no_grad
+from microdl._kernels.mode import mode
 from microdl._tensor import Tensor
 
-__all__ = ["GradScaler", "autocast"]
+__all__ = ["GradScaler", "autocast", "custom_bwd", "custom_fwd", "is_autocast_available"]
+
+_DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu")
 
 
-class autocast(contextlib.nullcontext[None], contextlib.ContextDecorator):
-    """A context manager and decorator with no effect."""
+def is_autocast_available(device_type: str) -> bool:
+    """Whether `autocast` takes this type of device."""
+    return device_type.partition(":")[0] in _DEVICE_TYPES
+
+
+def is_autocast_enabled(device_type: str = "cuda") -> bool:
+    """Whether this thread is under `autocast` for this type of device."""
+    return device_type in mode.autocast
+
+
+def get_autocast_dtype(device_type: str) -> _dtype.dtype:
+    """The `dtype` that `autocast` was given for this type of device, or else its default."""
+    return mode.autocast.get(device_type, _dtype.bfloat16 if device_type == "cpu" else _dtype.float16)
+
+
+class autocast(contextlib.ContextDecorator):
+    """In a `with` block or a decorated function, let convolutions, matrix products and attention multiply in 16 bits.
+
+    So do their gradients, wherever `backward` is called. Results are float32, and operands may mix float32 with 16-bit
+    floats. Either 16-bit `dtype` does the same, and any other turns this off. Nothing is cached.
+    """
 
     def __init__(
         self, device_type: str = "cuda", dtype: Any = None, enabled: bool = True, cache_enabled: bool | None = None
     ) -> None:
-        super().__init__()
+        if not isinstance(device_type, str) or not is_autocast_available(device_type):
+            raise ValueError(f"autocast needs a device_type among {_DEVICE_TYPES}, got {device_type!r}")
+        if not (dtype is None or isinstance(dtype, _dtype.dtype)):
+            raise TypeError(f"autocast needs a dtype or None, got {dtype!r}")
+        from microdl import cuda  # whose `amp` imports this module
+
+        self.device, self.fast_dtype = device_type.partition(":")[0], dtype
+        is_present = self.device == "cpu" or (self.device == "cuda" and cuda.is_available())
+        self._enabled = enabled and is_present and dtype in (None, *_dtype.HALF_TYPES)
+        self._blocks: list[contextlib.AbstractContextManager[None]] = []
+
+    def _recreate_cm(self) -> autocast:  # a decorated function may run in several threads at once
+        twin = copy.copy(self)
+        twin._blocks = []
+        return twin
+
+    def __enter__(self) -> autocast:
+        devices = {name: dtype for name, dtype in mode.autocast.items() if name != self.device}
+        if self._enabled:
+            devices[self.device] = self.fast_dtype or get_autocast_dtype(self.device)
+        self._blocks.append(mode.holding(autocast=devices, **({"precision": "medium"} if "cpu" in devices else {})))
+        self._blocks[-1].__enter__()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._blocks.pop().__exit__(None, None, None)
+
+
+def custom_fwd(fwd: Any = None, *, device_type: str = "cuda", cast_inputs: _dtype.dtype | None = None) -> Any:
+    """Decorate a Function's `forward`. With `cast_inputs`, it leaves `autocast` and gets its floats in that type."""
+    if fwd is None:
+        return functools.partial(custom_fwd, device_type=device_type, cast_inputs=cast_inputs)
+
+    def cast(value: Any) -> Any:
+        is_float = isinstance(value, Tensor) and value.is_floating_point() and value.dtype is not _dtype.float64
+        return value.to(cast_inputs) if is_float and value.device.type == device_type else value
+
+    @functools.wraps(fwd)
+    def forward(ctx: Any, *args: Any) -> Any:
+        casts = cast_inputs is not None and is_autocast_enabled(device_type)
+        with autocast(device_type, enabled=False) if casts else contextlib.nullcontext():
+            ctx._forward_mode = vars(mode).copy()
+            return fwd(ctx, *(map(cast, args) if casts else args))
+
+    return forward
+
+
+def custom_bwd(bwd: Callable[..., Any] | None = None, *, device_type: str = "cuda") -> Any:
+    """Decorate a Function's `backward`, to run it under the `autocast` that its `custom_fwd` had."""
+    if bwd is None:
+        return custom_bwd
+
+    @functools.wraps(bwd)
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        with mode.holding(**ctx._forward_mode):
+            return bwd(ctx, *gradients)
+
+    return backward
 
 
 class GradScaler:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from microdl import _dtype
 from microdl._errors import ShapeError, explain_missing_names
+from microdl._kernels.mode import mode
 from microdl._ops import factors as _factors
 from microdl._ops import matmul as _products
 from microdl._ops.copying import contiguous_format
@@ -167,6 +168,7 @@ def solve_triangular(A: Tensor, B: Tensor, *, upper: bool, left: bool = True, un
     return _solve(triangle + A.new_ones(A.size(-1)).diag() if unitriangular else triangle, B, left)
 
 
+@mode.holding(precision="highest")
 def lstsq(A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | None = None) -> _Fit:
     """The shortest X that brings A @ X nearest to B, dropping singular values below `rcond` times the largest.
 

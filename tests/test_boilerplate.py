@@ -24,7 +24,7 @@ def test_speed_switches_leave_a_training_step_as_it_was():
 
     @microdl.compile(mode="max-autotune")
     def tuned(model, optimizer, x):
-        microdl.set_float32_matmul_precision("high")
+        microdl.set_float32_matmul_precision("highest")
         scaler = microdl.cuda.amp.GradScaler(enabled=True)
         model.to(memory_format=microdl.channels_last, non_blocking=True).compile()
         with microdl.autocast("cpu", dtype=microdl.bfloat16):

@@ -92,8 +92,7 @@ _ADDED: dict[str, dict[Any, str]] = {
         ),
         "_errors": "OutOfMemoryError",
         _torch: "torch",
-        _false: "is_autocast_enabled is_autocast_cpu_enabled",
-        answers("highest"): "get_float32_matmul_precision",
+        "_compat.small": "is_autocast_cpu_enabled get_autocast_cpu_dtype get_autocast_gpu_dtype",
         AbsentType: (
             "complex32 complex64 complex128 cfloat cdouble uint16 uint32 uint64 qint8 qint32 quint8 float8_e4m3fn "
             "float8_e5m2"
@@ -173,8 +172,7 @@ _ADDED: dict[str, dict[Any, str]] = {
     "torch.backends.cudnn": {empty_block: "flags"},
     "torch.backends.mkldnn": {_false: "is_available", constant(False): "enabled"},
     "torch.backends.opt_einsum": {_false: "is_available", constant(False): "enabled"},
-    "torch.amp": {passes_through: "custom_fwd custom_bwd"},
-    "torch.cuda.amp": {passes_through: "custom_fwd custom_bwd"},
+    "torch.cpu.amp": {"_compat.small": "autocast=cpu_autocast"},
     "torch.autograd.forward_ad": {"_compat.small": "unpack_dual"},
     "torch.autograd.graph": {unsupported("use torch.utils.checkpoint to save memory"): "save_on_cpu"},
     "torch.autograd.profiler": {empty_block: "record_function", _profiler: "profile emit_nvtx EventList"},

@@ -1,6 +1,7 @@
 """The functions and types of a few lines each that `names.py` hands out."""
 
 import contextlib
+import functools
 import os
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,7 +11,7 @@ from typing import Any, Dict, Final, List, NamedTuple, Optional, Self, Tuple, Un
 import numpy as np
 
 import microdl
-from microdl import Tensor, nn
+from microdl import Tensor, amp, nn
 from microdl._compat.version import VERSIONS, TorchVersion
 from microdl._device import DeviceLike
 from microdl._ops.copying import parse_destination
@@ -23,6 +24,16 @@ torch_version, torchvision_version = TorchVersion(VERSIONS["torch"]), VERSIONS["
 size_t, ratio_t = int | tuple[int, ...], float | tuple[float, ...]
 Device, Number, Shape = DeviceLike | None, int | float | bool, Sequence[int]
 BroadcastingList1 = BroadcastingList2 = BroadcastingList3 = list
+
+# Older spellings, each for one type of device
+is_autocast_cpu_enabled = functools.partial(amp.is_autocast_enabled, "cpu")
+get_autocast_cpu_dtype = functools.partial(amp.get_autocast_dtype, "cpu")
+get_autocast_gpu_dtype = functools.partial(amp.get_autocast_dtype, "cuda")
+
+
+def cpu_autocast(enabled: bool = True, dtype: Any = None, cache_enabled: bool = True) -> amp.autocast:
+    """`autocast` for the CPU."""
+    return amp.autocast("cpu", dtype, enabled, cache_enabled)
 
 
 class ScriptModule(nn.Module):

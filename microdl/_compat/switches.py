@@ -4,16 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-__all__ = ["compile", "set_float32_matmul_precision", "set_num_interop_threads"]
+__all__ = ["compile", "set_num_interop_threads"]
 
 
 def compile(model: Any = None, **options: Any) -> Any:
     """`model` itself; with no model, a decorator that does the same."""
     return compile if model is None else model
-
-
-def set_float32_matmul_precision(precision: str) -> None:
-    """No effect: float32 products always have full precision."""
 
 
 def set_num_interop_threads(count: int) -> None:

@@ -11,6 +11,7 @@ from microdl._engine.saved import Saved
 from microdl._engine.state import runs_rules
 from microdl._engine.variable import Hooks, wrap
 from microdl._errors import ShapeError
+from microdl._kernels.mode import mode
 
 if TYPE_CHECKING:
     from microdl._engine.call import Call
@@ -111,6 +112,7 @@ class OpNode(Node):
 
     returns_new_tensors = True
     has_kernel = True  # False where the native forward kernel declined, as the backward one does not check again
+    precision: str | None = None  # of a product, when it was recorded
 
     def __init__(self, call: Call, args: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> None:
         self.call = call
@@ -129,6 +131,8 @@ class OpNode(Node):
             self.saved.borrow(result)
         if call.op.defers is not None:
             self.defers = call.op.defers(args[0], result)
+        if call.op.multiplies:
+            self.precision = mode.precision
         result._node, result._requires_grad = self, True
 
     @property
@@ -150,6 +154,9 @@ class OpNode(Node):
     def backward(
         self, gradients: dict[int, Any], wanted: Sequence[bool] | None, expendable: bool
     ) -> Sequence[Tensor | None]:
+        if self.precision is not None and self.precision != mode.precision:
+            with mode.holding(precision=self.precision):
+                return self.backward(gradients, wanted, expendable)
         sources = self.sources if wanted is None else tuple(itertools.compress(self.sources, wanted))
         values, call, gradient = self.saved.unpack(self), self.call, gradients[0]
         kernel, deferred = call.backward_kernel, None

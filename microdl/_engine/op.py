@@ -44,6 +44,7 @@ class Op:
 
     elementwise = False  # whether native kernels take `out=`
     computes = True  # False if it only moves values, so that 16-bit floats need no widening
+    multiplies = False  # whether it and its gradients follow the precision of products, which `autocast` lowers
 
     def __init__(
         self,

@@ -69,6 +69,8 @@ def _definition(
 
 
 class _Attention(Fused):
+    multiplies = True
+
     def saves(self, call: Call, sources: Sequence[int]) -> set[int]:
         return super().saves(call, sources) | {call.arity}  # the backward kernel reads the result too
 

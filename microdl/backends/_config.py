@@ -1,4 +1,4 @@
-"""What microdl found on this machine, and how it uses threads."""
+"""What microdl found on this machine, and how it uses threads and precision."""
 
 import platform
 import sys
@@ -6,6 +6,7 @@ import sys
 import numpy as np
 
 from microdl._kernels.cpu import convolution, pool, runtime
+from microdl._kernels.mode import PRECISIONS, Mode
 
 
 def get_num_threads() -> int:
@@ -29,6 +30,21 @@ def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None
 def are_deterministic_algorithms_enabled() -> bool:
     """What `use_deterministic_algorithms` was last given."""
     return convolution.same_bits
+
+
+def set_float32_matmul_precision(precision: str) -> None:
+    """Set how precise convolutions, matrix products and attention must be on the CPU, in every thread.
+
+    "highest" is the default. "high" allows a relative error of about 1e-5, and "medium" what `autocast` does.
+    """
+    if precision not in PRECISIONS:
+        raise ValueError(f"set_float32_matmul_precision needs one of {PRECISIONS}, got {precision!r}")
+    Mode.precision = precision
+
+
+def get_float32_matmul_precision() -> str:
+    """What `set_float32_matmul_precision` was last given."""
+    return Mode.precision
 
 
 def show_config() -> None:

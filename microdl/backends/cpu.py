@@ -14,7 +14,7 @@ __all__ = ["conv_algorithms", "empty_pool", "force_direct", "get_cpu_capability"
 
 def get_cpu_capability() -> str:
     """The instruction set in use, under PyTorch's names: "DEFAULT", "AVX2" or "AVX512"."""
-    return runtime.get_isa().replace("baseline", "default").upper()
+    return runtime.get_isa().replace("baseline", "default").replace("amx", "avx512").upper()
 
 
 class force_direct:

@@ -1,9 +1,18 @@
 """The older home of `microdl.amp`."""
 
-from microdl import amp
-from microdl.amp import autocast
+from typing import Any
 
-__all__ = ["GradScaler", "autocast"]
+from microdl import amp
+from microdl.amp import custom_bwd, custom_fwd
+
+__all__ = ["GradScaler", "autocast", "custom_bwd", "custom_fwd"]
+
+
+class autocast(amp.autocast):
+    """`amp.autocast` for the GPU."""
+
+    def __init__(self, enabled: bool = True, dtype: Any = None, cache_enabled: bool = True) -> None:
+        super().__init__("cuda", dtype, enabled, cache_enabled)
 
 
 class GradScaler(amp.GradScaler):

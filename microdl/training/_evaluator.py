@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from itertools import zip_longest
 from typing import Any
 
+from microdl import amp
 from microdl._device import DeviceLike
 from microdl._device import device as Device
 from microdl._engine import no_grad
@@ -43,11 +44,12 @@ class Evaluator:
         loss_fn: Callable[[Any, Any], Tensor] | None,
         metrics: Metrics | None,
         device: DeviceLike | None,
+        autocast: bool,
         share_data: bool,
         progress: bool,
     ) -> None:
         self.model, self.loss_fn, self.metrics = model, loss_fn, metrics
-        self.share_data, self.progress = share_data, progress
+        self.autocast, self.share_data, self.progress = autocast, share_data, progress
         self.is_main = current_job().rank == 0
         self._device = Device("cpu")
         self._tally: Tally | None = None  # of the pass that the present batch belongs to
@@ -116,7 +118,7 @@ class Evaluator:
 
         Under MPI, every rank must call it.
         """
-        with self._modes.evaluating(), no_grad():
+        with self._modes.evaluating(), no_grad(), self._autocast():
             self._check_trained("predict")
             feed, device = Feed(data, self.share_data, exact=True, ordered=True), self.device
             with closing(feed.parts(seed=0)) as parts:
@@ -174,12 +176,15 @@ class Evaluator:
     def _shown(self) -> bool:
         return self.progress and self.is_main
 
+    def _autocast(self) -> AbstractContextManager[Any]:
+        return amp.autocast(self.device.type) if self.autocast else nullcontext()
+
     @contextmanager
     def _counting(self, tally: Tally | None) -> Iterator[None]:
         """Surround the step of one batch."""
         outer, self._tally = self._tally, tally
         try:
-            with listening():
+            with listening(), self._autocast():
                 yield
         finally:
             self._tally = outer

@@ -62,6 +62,7 @@ class Trainer(Evaluator):
         checkpoint_dir: save here after every epoch and on Ctrl-C or SIGTERM, and resume from here.
         clip_grad_norm: scale the gradients down to this total norm.
         accumulate: the number of batches whose gradients make one step.
+        autocast: run every step under `microdl.autocast`, whose products are quicker and less precise.
         scheduler_interval: "step" or "epoch", in place of each scheduler's own.
         share_data: under MPI, divide the data among the ranks. Pass False if each rank loads its own.
         progress: show a bar, and a line for each epoch.
@@ -82,11 +83,12 @@ class Trainer(Evaluator):
         checkpoint_dir: str | os.PathLike[str] | None = None,
         clip_grad_norm: float | None = None,
         accumulate: int = 1,
+        autocast: bool = False,
         scheduler_interval: str | None = None,
         share_data: bool = True,
         progress: bool = True,
     ) -> None:
-        super().__init__(model, loss_fn, metrics, device, share_data, progress)
+        super().__init__(model, loss_fn, metrics, device, autocast, share_data, progress)
         self.optimizers: list[Optimizer] = _listed(optimizer)
         self.schedulers: list[LRScheduler] = _listed(scheduler)
         self.callbacks: list[Callback] = _listed(callbacks)

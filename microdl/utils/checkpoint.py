@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from microdl._engine import Node, is_tensor, state, switched
+from microdl._kernels.mode import mode
 from microdl._ops.random import get_rng_state, set_rng_state
 from microdl._tensor import Tensor
 from microdl._tree import leaves_of
@@ -33,14 +34,15 @@ def checkpoint(
     if not state.grad_enabled or state.levels or (state.observer is not None and state.observer.plain):
         return call()
     inputs = [each for each in leaves_of((args, kwargs)) if is_tensor(each)]
-    versions = [each._version for each in inputs]
+    versions, settings = [each._version for each in inputs], vars(mode) | {"precision": mode.precision}
     output, nodes = _recorded(call)
     outlines, emptied = [node.outline() for node in nodes], [weakref.ref(node.saved) for node in nodes]
 
     def refill() -> None:
         if versions != [each._version for each in inputs]:
             raise RuntimeError("an argument of checkpoint has been modified by an inplace operation; clone() it first")
-        twins = _repeated(call, random_state)
+        with mode.holding(**settings):
+            twins = _repeated(call, random_state)
         if [twin.outline() for twin in twins] != outlines:
             raise RuntimeError("checkpoint's function ran different ops in backward than it did in the forward pass")
         for reference, twin in zip(emptied, twins, strict=True):

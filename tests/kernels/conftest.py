@@ -8,9 +8,9 @@ if "ASAN_OPTIONS" in os.environ:  # a reused or rounded-up buffer would hide ove
     pool.set_limit(0)
 
 
-@pytest.fixture(params=runtime.INSTRUCTION_SETS)
+@pytest.fixture(params=runtime.INSTRUCTION_SETS[: 4 if runtime.get_isa() == "amx" else 3])
 def isa(request):
-    """Runs a test once for each vector width that this CPU has."""
+    """Runs a test once for each vector width that this CPU has, and on its matrix unit if that was asked for."""
     before = runtime.get_isa()
     runtime.set_isa(request.param)
     yield request.param

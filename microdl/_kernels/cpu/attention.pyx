@@ -9,9 +9,12 @@ cimport numpy as cnp
 from libc.math cimport INFINITY
 from libc.string cimport memset
 
-from microdl._kernels.cpu.matrices cimport MatmulKernels, Panel, corner, item_of, matmul_kernels_in_use, transposed
+from microdl._kernels.cpu.forms cimport Form, Rounded, cheapest
+from microdl._kernels.cpu.matrices cimport (
+    MatmulKernels, Panel, corner, item_of, list_rows, matmul_kernels_in_use, transposed, with_table
+)
 from microdl._kernels.cpu.pool cimport empty
-from microdl._kernels.cpu.product cimport Ahead, Index, Kernels, Matrix, kernels_for
+from microdl._kernels.cpu.product cimport Ahead, Index, Kernels, Matrix, Offsets, Prefetch, Product, kernels_for
 from microdl._kernels.cpu.runtime cimport Job, ceil_div, isa, round_up, threads_for
 
 import numpy as np
@@ -60,6 +63,8 @@ cdef class Attention(Job):
     cdef Index heads, queries, keys, features, outputs, bands  # a band is the queries of a tile
     cdef float scale
     cdef bint causal
+    cdef Form form  # of the multiplications, or None for float32
+    cdef Index rounded_a_bytes, rounded_b_bytes, room_bytes  # of the room that they take
 
     def __init__(self, query, key, value, mask, bint causal, float scale, result, statistics):
         self.kernels, self.products, self.steps = kernels_for(ITEM), matmul_kernels_in_use(), attention_kernels(isa())
@@ -70,6 +75,13 @@ cdef class Attention(Job):
         self.heads = query.size // (self.queries * self.features)
         self.bands = max(ceil_div(self.queries - (QUERY_PITCH - QUERIES), QUERIES), 1)
         self.mask = None if mask is None else np.broadcast_to(mask, (*query.shape[:query.ndim - 1], self.keys))
+        self.form = cheapest(min(self.keys, KEYS), min(self.features, self.outputs), min(self.queries, QUERIES))
+        if self.form is not None:
+            side = max(self.features, self.outputs, <Index>QUERY_PITCH)
+            self.rounded_a_bytes = self.form.a_bytes(side, 1, side)
+            self.rounded_b_bytes = self.form.b_bytes(1, side, self.kernels.widest)
+            self.room_bytes = self.rounded_a_bytes + self.rounded_b_bytes + round_up(side * sizeof(Offsets), 64)
+            self.engage = self.form.kernels.engage
 
     cdef int threads(self) noexcept:
         return threads_for(<double>self.heads * self.queries * self.keys * (self.features + self.outputs + 16) / 8)
@@ -98,21 +110,37 @@ cdef class Attention(Job):
         self.steps.scale(<float*>tile.data, self.features, self.band_size(band), running)
 
     cdef void multiply(
-        self, Matrix a, Matrix b, Matrix c, Index rows, Index depth, Index columns, bint add
+        self, Matrix a, Matrix b, Matrix c, Index rows, Index depth, Index columns, bint add, char* room
     ) noexcept nogil:
-        cdef Panel p = Panel(a, b, c, <char*>NULL, rows, depth, 0, add, False, <Ahead*>NULL, <Ahead*>NULL, 0)
+        cdef Panel p = Panel(a, b, c, <char*>NULL, rows, depth, 0, add, False, Prefetch(<Ahead*>NULL, <Ahead*>NULL, 0))
         while columns:
             p.columns = columns if columns <= self.kernels.widest else self.kernels.panel
-            self.products.multiply(&p)
+            if self.form is None:
+                self.products.multiply(&p)
+            else:
+                self.multiply_rounded(&p, p.b.data == b.data, room)
             p.b, p.c, columns = corner(p.b, 0, p.columns), corner(p.c, 0, p.columns), columns - p.columns
 
-    cdef void score(self, Index head, Index band, Index first, Index keys, Matrix queries, Matrix tile) noexcept nogil:
+    cdef void multiply_rounded(self, Panel* panel, bint is_first, char* room) noexcept nogil:
+        cdef char* b = room + self.rounded_a_bytes
+        cdef Offsets* rows = <Offsets*>(b + self.rounded_b_bytes)
+        cdef Rounded rounded = Rounded(room, b, b, self.kernels, &panel.prefetch, 1, True)
+        cdef Product p = with_table(panel, rows)
+        if is_first:
+            list_rows(panel, rows)
+            self.form.kernels.round_a(&p, &rounded)
+        self.form.kernels.round_b(&p, &rounded)
+        self.form.kernels.multiply(&p, &rounded)
+
+    cdef void score(
+        self, Index head, Index band, Index first, Index keys, Matrix queries, Matrix tile, char* room
+    ) noexcept nogil:
         """Makes the tile of scores for `keys` keys from the `first`."""
         cdef Index count = self.band_size(band)
         if self.mask is not None:
             self.pack(corner(item_of(self.mask, head), 0, first), band, keys, transposed(tile))
         cdef Matrix key = corner(item_of(self.key, head), first, 0)
-        self.multiply(key, queries, tile, keys, self.features, count, self.mask is not None)
+        self.multiply(key, queries, tile, keys, self.features, count, self.mask is not None, room)
         if self.causal:
             self.steps.hide(<float*>tile.data, keys, count, band * QUERIES - first)
 
@@ -123,7 +151,7 @@ cdef class Forward(Attention):
 
     cdef int run(self) except -1:
         cdef Index rows = self.features + self.outputs + KEYS
-        return self.launch(self.heads * self.bands, self.threads(), rows * QUERY_PITCH * ITEM)
+        return self.launch(self.heads * self.bands, self.threads(), rows * QUERY_PITCH * ITEM + self.room_bytes)
 
     cdef void task(self, Py_ssize_t index, char* scratch) noexcept nogil:
         cdef Index head = index // self.bands, band = self.bands - 1 - index % self.bands  # the longest first
@@ -137,11 +165,11 @@ cdef class Forward(Attention):
             running.peak[lane], running.total[lane] = -INFINITY, 0
         while first < self.keys_seen(band):
             keys, values = min(self.keys_seen(band) - first, KEYS), corner(item_of(self.value, head), first, 0)
-            self.score(head, band, first, keys, queries, scores)
+            self.score(head, band, first, keys, queries, scores, scratch)
             self.steps.exponentiate(<float*>scores.data, keys, count, &running)
             if first:
                 self.steps.scale(<float*>mixed.data, self.outputs, count, &running)
-            self.multiply(transposed(values), scores, mixed, self.outputs, keys, count, first > 0)
+            self.multiply(transposed(values), scores, mixed, self.outputs, keys, count, first > 0, scratch)
             first += keys
         for lane in range(count):
             running.factor[lane] = 0 if running.total[lane] == 0 else 1 / running.total[lane]
@@ -162,7 +190,7 @@ cdef class Backward(Attention):
         self.upstream, self.query_grad = upstream, empty_in_order_of(self.query, self.features)
         self.key_grad, self.value_grad = self.sums_for(self.key), self.sums_for(self.value)
         cdef Index rows = 3 * (round_up(self.features, 16) + round_up(self.outputs, 16)) + 2 * KEYS
-        self.launch(self.shares * self.heads, self.threads(), rows * QUERY_PITCH * ITEM)
+        self.launch(self.shares * self.heads, self.threads(), rows * QUERY_PITCH * ITEM + self.room_bytes)
         if self.shares > 1:
             return self.query_grad, self.key_grad.sum(0), self.value_grad.sum(0)
         return self.query_grad, self.key_grad, self.value_grad
@@ -203,12 +231,14 @@ cdef class Backward(Attention):
         self.steps.dot(<float*>upstream.data, <float*>result.data, outputs, count, &running)
         while first < self.keys_seen(band):
             keys = min(self.keys_seen(band) - first, KEYS)
-            self.score(head, band, first, keys, queries, scores)
-            self.multiply(corner(value, first, 0), upstream, slopes, keys, outputs, count, False)
+            self.score(head, band, first, keys, queries, scores, scratch)
+            self.multiply(corner(value, first, 0), upstream, slopes, keys, outputs, count, False, scratch)
             self.steps.differentiate(<float*>scores.data, <float*>slopes.data, keys, count, &running, self.scale)
-            self.multiply(scores, upstream_rows, corner(value_grad, first, 0), keys, count, outputs, True)
-            self.multiply(slopes, query_rows, corner(key_grad, first, 0), keys, count, features, True)
-            self.multiply(transposed(corner(key, first, 0)), slopes, query_grad, features, keys, count, first > 0)
+            self.multiply(scores, upstream_rows, corner(value_grad, first, 0), keys, count, outputs, True, scratch)
+            self.multiply(slopes, query_rows, corner(key_grad, first, 0), keys, count, features, True, scratch)
+            self.multiply(
+                transposed(corner(key, first, 0)), slopes, query_grad, features, keys, count, first > 0, scratch
+            )
             first += keys
         self.unpack(transposed(query_grad), band, features, item_of(self.query_grad, head))
 

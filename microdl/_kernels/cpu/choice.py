@@ -10,11 +10,13 @@ from typing import NamedTuple
 
 from microdl._kernels.cpu.correlation import Axis, Correlation
 from microdl._kernels.cpu.depthwise import LONGEST_ROW, LONGEST_STRIDE
-from microdl._kernels.cpu.tiling import ERROR_GAIN, LEAST_TILES, Tiling, rounding, tilings
+from microdl._kernels.cpu.forms import Form
+from microdl._kernels.cpu.tiling import LEAST_TILES, ROUNDED_TILES, Tiling, error_gain, rounding, tilings
 
 MOVE = 3.0  # to load a vector and store it elsewhere
 PACK = 4.0  # to transpose one vector of a filter
 PRODUCT = 6.0  # to start and store one vector of sums in the micro-kernel
+RUN = 40.0  # to start rounding a run of terms
 RAGGED = 1.7  # how much slower a transform is on channels that fill no whole vectors
 STRIP = 400.0  # to set up the transforms of a row of tiles
 LAUNCH = 20_000.0  # Winograd's extra set-up; it also keeps toy examples exact
@@ -22,6 +24,7 @@ CACHE_BYTES = 3 << 19  # processors with 16 lanes have a second-level cache of a
 SPILL = 40.0  # there, to fetch a vector that has left it
 REVIEW = 0.8  # how much slower a pass is at MAX_ERROR, as so many of its results are then in doubt
 MAX_ERROR = 1e-5  # the estimated relative error allowed to a tiling: half of what is promised
+COARSE_ERROR = 7e-7  # the review doubts as many results of a coarse form as it would with this error in float32
 MAX_FILTER_BYTES = 1 << 28  # of transformed filters
 
 
@@ -32,6 +35,7 @@ class Choice(NamedTuple):
     name: str
     correlation: Correlation
     phases: tuple[tuple[Correlation, tuple[Tiling, ...]], ...] = ()
+    form: Form | None = None  # of the multiplications, unless that is float32
 
 
 def direct_choices(correlation: Correlation, lanes: int, for_weight: bool) -> Iterator[Choice]:
@@ -53,6 +57,19 @@ def direct_choices(correlation: Correlation, lanes: int, for_weight: bool) -> It
         yield Choice(gather + work, "direct-dot", correlation)
 
 
+def rounded_choices(correlation: Correlation, lanes: int, for_weight: bool, form: Form) -> Iterator[Choice]:
+    """The direct algorithm in a cheaper form, which unfolds each block as it rounds it."""
+    _, axes, _, inputs, outputs, _ = correlation
+    sources, pixels, pairs = _count(correlation)
+    terms, vectors = pairs / pixels * inputs, math.ceil(outputs / lanes)
+    rows, depth = (terms, min(pixels, 144)) if for_weight else (pixels, terms)
+    run = axes[2].phases[0].taps * inputs if inputs < 64 else inputs
+    share = form.share(rows, depth, outputs) * (1 if for_weight else math.ceil(run / (2 * lanes)) * 2 * lanes / run)
+    if inputs > 1 and share < math.inf and form.error(depth) <= form.most_error:
+        moves = MOVE * (sources * inputs / lanes + pixels * vectors) + PACK * correlation.taps * inputs * vectors
+        yield Choice(moves + pairs * inputs * (RUN / run + share * vectors), "direct", correlation, form=form)
+
+
 def depthwise_choices(correlation: Correlation, lanes: int) -> Iterator[Choice]:
     """The depthwise micro-kernel, if one is compiled for the width's taps and stride."""
     width = correlation.axes[2]
@@ -64,7 +81,9 @@ def depthwise_choices(correlation: Correlation, lanes: int) -> Iterator[Choice]:
         yield Choice(math.ceil(correlation.groups / lanes) * cost, "direct-depthwise", correlation)
 
 
-def winograd_choices(correlation: Correlation, lanes: int, for_weight: bool) -> Iterator[Choice]:
+def winograd_choices(
+    correlation: Correlation, lanes: int, for_weight: bool, form: Form | None = None
+) -> Iterator[Choice]:
     """Winograd's algorithm with the cheapest tiles that are accurate enough, if it applies at all."""
     if all(phase.taps == 1 for axis in correlation.axes for phase in axis.phases):
         return
@@ -74,12 +93,12 @@ def winograd_choices(correlation: Correlation, lanes: int, for_weight: bool) -> 
     for axes in itertools.product(*map(_phases, correlation.axes)):
         phase = correlation._replace(axes=axes)
         options = itertools.product(*map(_shortlist, axes))
-        cost, best = min((_winograd_cost(phase, option, lanes, for_weight), option) for option in options)
+        cost, best = min((_winograd_cost(phase, option, lanes, for_weight, form), option) for option in options)
         total += cost
         phases.append((phase, best))
     if total < math.inf:
         largest = max(phases, key=lambda pair: math.prod(tiling.points for tiling in pair[1]))
-        yield Choice(total, _name(*largest), correlation, tuple(phases))
+        yield Choice(total, _name(*largest), correlation, tuple(phases), form)
 
 
 def _count(correlation: Correlation) -> tuple[int, int, int]:
@@ -110,22 +129,31 @@ def _name(phase: Correlation, option: tuple[Tiling, ...]) -> str:
     return f"winograd F({outputs}, {taps})"
 
 
-def _winograd_cost(phase: Correlation, option: tuple[Tiling, ...], lanes: int, for_weight: bool) -> float:
+def _winograd_cost(
+    phase: Correlation, option: tuple[Tiling, ...], lanes: int, for_weight: bool, form: Form | None
+) -> float:
     depth, height, width = option
     parts = len(depth.parts) * len(height.parts) * len(width.parts)
     points = depth.points * height.points * width.points
-    error = rounding(option, phase.inputs, for_weight) * math.prod(ERROR_GAIN[tiling.points] for tiling in option)
+    error = rounding(option, phase.inputs, for_weight) * error_gain(option)
     vectors = phase.groups * math.ceil(phase.outputs / lanes)
     filter_bytes = points * parts * phase.inputs * vectors * lanes * 4
     if error > MAX_ERROR or filter_bytes > MAX_FILTER_BYTES:
         return math.inf
+    tiles, channels, share = phase.batch * depth.tiles * height.tiles * width.tiles, parts * phase.inputs, 1.0
+    if form is not None:
+        rows, terms = (channels, min(tiles, ROUNDED_TILES)) if for_weight else (tiles, channels)
+        if form.error(terms) * error_gain(option) > form.most_error:
+            return math.inf
+        share = form.share(rows, terms, phase.outputs)
+        error = max(error, min(form.error(terms), COARSE_ERROR) * error_gain(option))
 
     def sweeps(rows: int, columns: int) -> float:
         """The cost of transforming one vector of a tile that brings this many new rows and columns."""
         lines = rows * columns if depth.points > 1 else 0, depth.points * columns, depth.points * height.points
         return sum(count * axis.points * (2 + axis.points / 3) for count, axis in zip(lines, option, strict=True))
 
-    products = depth.products * height.products * width.products * phase.inputs
+    products = depth.products * height.products * width.products * phase.inputs * share
     source = parts * math.ceil(phase.groups * phase.inputs / lanes) * sweeps(height.points, width.outputs)
     back = sweeps(height.outputs, width.outputs) * (RAGGED if phase.outputs % lanes else 1)
     target = vectors * (products * (1.2 if phase.outputs <= lanes else 1) + back)
@@ -133,7 +161,6 @@ def _winograd_cost(phase: Correlation, option: tuple[Tiling, ...], lanes: int, f
     panels = phase.groups * math.ceil(phase.outputs / (2 * lanes))
     strips = STRIP * (parts + panels) / min(width.tiles_per_grid, 4)
     filters = vectors * phase.inputs * (PACK * phase.taps + 1.5 * parts * sweeps(height.taps, width.taps))
-    tiles = phase.batch * depth.tiles * height.tiles * width.tiles
     cost = LAUNCH + filters + tiles * (source + target + stores + strips)
     if lanes == 16:
         tile_vectors = points * (parts * math.ceil(phase.groups * phase.inputs / lanes) + vectors)

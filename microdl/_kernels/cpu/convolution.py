@@ -6,15 +6,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from microdl._kernels.cpu import runtime, schedule, walk
-from microdl._kernels.cpu.choice import LAUNCH, Choice, depthwise_choices, direct_choices, winograd_choices
+from microdl._kernels.cpu import forms, runtime, schedule, walk
+from microdl._kernels.cpu.choice import (
+    LAUNCH,
+    Choice,
+    depthwise_choices,
+    direct_choices,
+    rounded_choices,
+    winograd_choices,
+)
 from microdl._kernels.cpu.correlation import Correlation, correlate
 from microdl._kernels.cpu.depthwise import Depthwise
 from microdl._kernels.cpu.direct import Direct
 from microdl._kernels.cpu.plan import Plan
 from microdl._kernels.cpu.pool import empty
 from microdl._kernels.cpu.product import vector_shape
-from microdl._kernels.cpu.review import PixelReview, TapReview
+from microdl._kernels.cpu.review import PixelReview, TapReview, is_masked
 from microdl._kernels.cpu.winograd import Winograd
 from microdl._kernels.geometry import ConvGeometry
 
@@ -85,7 +92,7 @@ def _correlate(
     bias = None if bias is None else _dense(bias, target_shape[1:2], dtype)
     target = empty(target_shape, dtype, True)
     for direct in (force_direct, True):
-        recipe = _find_recipe(geometry, dtype.itemsize, pass_name, direct)
+        recipe = _find_recipe(geometry, dtype.itemsize, pass_name, direct, weight)
         if not recipe.covers_target:
             walk.assign(np.moveaxis(target, 1, -1), np.zeros((), dtype) if bias is None else bias)
         if all(_write_pixels(plan, source, weight, bias, target) for plan in recipe.plans):
@@ -143,8 +150,13 @@ def _dense(array: np.ndarray, shape: tuple[int, ...], dtype: np.dtype[Any], chan
     return copy
 
 
-def _find_recipe(geometry: ConvGeometry, item: int, pass_name: str, direct: bool) -> Recipe:
-    return _best_recipe(geometry, item, pass_name, direct, *_machine())
+def _find_recipe(
+    geometry: ConvGeometry, item: int, pass_name: str, direct: bool, weight: np.ndarray | None = None
+) -> Recipe:
+    allowed = forms.allowed()
+    if allowed and weight is not None and item == 4 and is_masked(weight):  # Winograd's review needs float32's accuracy
+        allowed = tuple(form for form in allowed if not form.error(1))
+    return _best_recipe(geometry, item, pass_name, direct, allowed, *_machine())
 
 
 def _machine() -> tuple[object, ...]:
@@ -153,12 +165,16 @@ def _machine() -> tuple[object, ...]:
 
 
 @lru_cache(maxsize=1024)  # a plan holds a few kilobytes of tables and no data
-def _best_recipe(geometry: ConvGeometry, item: int, pass_name: str, direct: bool, *machine: object) -> Recipe:
-    options = choices(geometry, item, pass_name, direct)
+def _best_recipe(
+    geometry: ConvGeometry, item: int, pass_name: str, direct: bool, allowed: tuple[forms.Form, ...], *machine: object
+) -> Recipe:
+    options = choices(geometry, item, pass_name, direct, allowed)
     return build(min(options, key=lambda choice: choice.cost), item, pass_name) if options else Recipe("direct")
 
 
-def choices(geometry: ConvGeometry, item: int, pass_name: str, direct: bool = False) -> list[Choice]:
+def choices(
+    geometry: ConvGeometry, item: int, pass_name: str, direct: bool = False, allowed: tuple[forms.Form, ...] = ()
+) -> list[Choice]:
     """The ways to make a pass on elements of `item` bytes. There are none if no tap meets any data."""
     for_weight, lanes = pass_name == "weight_grad", vector_shape(item)[0]
     found: list[Choice] = []
@@ -170,6 +186,9 @@ def choices(geometry: ConvGeometry, item: int, pass_name: str, direct: bool = Fa
                 found += depthwise_choices(correlation, lanes)
             if item == 4 and not direct:
                 found += winograd_choices(correlation, lanes, for_weight)
+            for form in allowed if item == 4 and geometry.groups == 1 else ():
+                found += rounded_choices(correlation, lanes, for_weight, form)
+                found += () if direct else winograd_choices(correlation, lanes, for_weight, form)
     return found
 
 
@@ -180,9 +199,10 @@ def build(choice: Choice, item: int, pass_name: str) -> Recipe:
         threads = _STANDARD_THREADS if choice.cost > 10 * LAUNCH else 1
     plans: list[Plan]
     if choice.phases:
-        plans = [Winograd(phase, tilings, threads, for_weight) for phase, tilings in choice.phases]
+        plans = [Winograd(phase, tilings, threads, for_weight, choice.form) for phase, tilings in choice.phases]
     elif choice.name == "direct-depthwise":
         plans = [Depthwise(choice.correlation, threads, for_weight)]
     else:
-        plans = [Direct(choice.correlation, item, threads, choice.name, for_weight)]
-    return Recipe(choice.name, tuple(plans), choice.correlation.covers_target, choice.correlation.is_backward)
+        plans = [Direct(choice.correlation, item, threads, choice.name, for_weight, choice.form)]
+    name = f"{choice.name} in {choice.form.name}" if choice.form else choice.name
+    return Recipe(name, tuple(plans), choice.correlation.covers_target, choice.correlation.is_backward)

@@ -11,8 +11,9 @@ The same loops drive three micro-kernels:
 cimport cython
 from libc.string cimport memcpy, memset
 
+from microdl._kernels.cpu.forms cimport Form
 from microdl._kernels.cpu.plan cimport (
-    PACK, UNPACK, UNPACK_AND_ADD, Loop, Packing, Panel, Plan, Work, set_loops, spread, tabulate
+    MULTIPLY, PACK, UNPACK, UNPACK_AND_ADD, Loop, Packing, Panel, Plan, Step, Work, set_loops, spread, tabulate
 )
 from microdl._kernels.cpu.product cimport Ahead, Index, Matrix, Offsets, Product
 from microdl._kernels.cpu.runtime cimport ceil_div, round_up
@@ -79,7 +80,7 @@ cdef class Direct(Plan):
     cdef Index bias_at  # in the packed filters
     cdef Index runs_at, upstream_at  # in scratch, after the table of rows
 
-    def __init__(self, correlation, Index item, int threads, str name, bint for_weight):
+    def __init__(self, correlation, Index item, int threads, str name, bint for_weight, Form form=None):
         self.lanewise, self.dot = name == "direct-lanewise", name == "direct-dot"
         Plan.__init__(self, correlation, item, threads, for_weight, self.lanewise)
         cdef Index pitch = self.source_steps[3]
@@ -109,6 +110,12 @@ cdef class Direct(Plan):
         self.runs_at = round_up((terms if for_weight else self.pixels) * sizeof(Offsets), 64)
         self.upstream_at = self.runs_at + round_up((self.pixels if for_weight else self.taps) * sizeof(Offsets), 64)
         self.scratch_bytes = self.upstream_at + round_up(for_weight * self.pixels * self.width * item, 64)
+        if form is not None:  # each phase is unfolded as it is rounded
+            self.gain, self.may_be_masked = 1, not for_weight
+            if for_weight:  # at worst, each pixel is a run and takes up a pair
+                self.adopt(form, self.phases, 0, terms, 1, 2 * self.pixels)
+            else:
+                self.adopt(form, self.phases, self.phases, self.pixels, self.taps, self.inputs)
 
     cdef list choose_box(self, axes, Index pitch):
         """The positions of a block along each axis."""
@@ -251,6 +258,10 @@ cdef class Direct(Plan):
         return True
 
     cdef bint multiply(self, const Work* work) noexcept nogil:
+        self.products(work, MULTIPLY, self.for_weight)
+        return True
+
+    cdef void products(self, const Work* work, Step step, bint accumulate) noexcept nogil:
         """A product for each phase: (pixels, terms) x (terms, panel) or, for the weight, its transpose."""
         cdef Index phase
         cdef Index[4] corner
@@ -259,7 +270,7 @@ cdef class Direct(Plan):
         cdef Product p
         self.look_ahead(work, ahead)
         self.locate(work.block, corner)
-        p.ahead, p.ahead_count, p.accumulate = ahead, 2, self.for_weight
+        p.ahead, p.ahead_count, p.accumulate = ahead, 2, accumulate
         p.bias = work.filters + self.bias_at if work.bias else NULL
         for phase in range(self.phases):
             if not self.find_piece(&piece, corner, phase, work.panel):
@@ -267,14 +278,25 @@ cdef class Direct(Plan):
             p.a, p.columns = (work.source if self.in_place else work.loaded) + piece.slab, piece.columns
             if self.for_weight:
                 p.b, p.c = work.target + piece.target, work.filters + piece.filters
-                if p.columns % self.kernels.lanes or is_crowded(piece.pixels[3].other) and self.taps * self.inputs > 32:
-                    self.copy_upstream(piece.pixels, <char*>p.b, p.columns, work.scratch)
+                if self.needs_packing(&piece):
+                    self.copy_upstream(piece.pixels, <char*>p.b, p.columns if step == MULTIPLY else 0, work.scratch)
                     p.b = work.scratch + self.upstream_at
             else:
                 p.b, p.c = work.filters + piece.filters, work.target + piece.target
             set_loops(&p, piece.pixels, piece.terms, self.for_weight, work.scratch, work.scratch + self.runs_at)
-            self.run(&p)
-        return True
+            if self.dot:
+                p.b_step = self.packing.column
+                self.kernels.dot(&p)
+            elif self.lanewise:
+                self.kernels.lanewise(&p)
+            else:
+                self.take_step(&p, work, step, phase, phase)
+
+    cdef inline bint needs_packing(self, const Piece* piece) noexcept nogil:
+        """Whether to copy the target for the weight's gradient. With a form, all panels must have the same runs."""
+        if self.form is not None or piece.columns % self.kernels.lanes:
+            return True
+        return is_crowded(piece.pixels[3].other) and self.taps * self.inputs > 32
 
     cdef void copy_upstream(self, Loop* pixels, char* target, Index columns, char* scratch) noexcept nogil:
         """Packs a panel of the target's pixels into scratch, and points their loops at the copy."""
@@ -290,12 +312,3 @@ cdef class Direct(Plan):
         pixels[3].count = length
         for i in reversed(range(4)):
             pixels[i].other, step = step, step * pixels[i].count
-
-    cdef void run(self, Product* product) noexcept nogil:
-        if self.dot:
-            product.b_step = self.packing.column
-            self.kernels.dot(product)
-        elif self.lanewise:
-            self.kernels.lanewise(product)
-        else:
-            self.kernels.multiply(product)

@@ -1,6 +1,6 @@
 cimport numpy as cnp
 
-from microdl._kernels.cpu.product cimport Ahead, Index, Matrix
+from microdl._kernels.cpu.product cimport Index, Matrix, Offsets, Prefetch, Product
 
 
 cdef extern from "simd/matrices.h" nogil:
@@ -9,9 +9,7 @@ cdef extern from "simd/matrices.h" nogil:
         const char* bias
         Index rows, depth, columns
         bint accumulate, bypass
-        Ahead* ahead
-        Ahead* stop
-        Index pace
+        Prefetch prefetch
 
     struct MatmulKernels:
         void (*multiply)(Panel*) noexcept nogil
@@ -19,6 +17,22 @@ cdef extern from "simd/matrices.h" nogil:
 
 
 cdef const MatmulKernels* matmul_kernels_in_use() noexcept nogil
+
+
+cdef inline void list_rows(const Panel* panel, Offsets* rows) noexcept nogil:
+    cdef Index row
+    for row in range(panel.rows):
+        rows[row] = Offsets(row * panel.a.row_step, row * panel.c.row_step)
+
+
+cdef inline Product with_table(const Panel* panel, const Offsets* rows) noexcept nogil:
+    """The same product, for the kernels that read a table of its rows."""
+    cdef Product p
+    p.a, p.b, p.c, p.bias, p.accumulate = panel.a.data, panel.b.data, panel.c.data, panel.bias, panel.accumulate
+    p.rows, p.row_count, p.columns = rows, panel.rows, panel.columns
+    p.runs, p.run_count, p.run_length = rows, 1, panel.depth  # one run, which starts at 0 as the first row does
+    p.a_step, p.b_step, p.ahead, p.ahead_count = panel.a.column_step, panel.b.row_step, panel.prefetch.ahead, 0
+    return p
 
 
 cdef inline Matrix corner(Matrix matrix, Index row, Index column) noexcept nogil:

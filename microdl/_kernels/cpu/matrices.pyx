@@ -3,8 +3,9 @@
 cimport cython
 cimport numpy as cnp
 
+from microdl._kernels.cpu.forms cimport Form, Rounded, cheapest
 from microdl._kernels.cpu.pool cimport Block, empty, take
-from microdl._kernels.cpu.product cimport Ahead, Index, Kernels, Matrix, Offsets, Product, kernels_for
+from microdl._kernels.cpu.product cimport Ahead, Index, Kernels, Matrix, Offsets, Prefetch, Product, kernels_for
 from microdl._kernels.cpu.runtime cimport Job, ceil_div, isa, round_up, threads_for
 
 cnp.import_array()
@@ -67,6 +68,8 @@ cdef struct Scratch:
     char* b  # packed panels
     char* a
     Ahead* lines  # what to prefetch
+    Offsets* rows  # a step's, for the kernels that read tables
+    Rounded rounded
 
 
 @cython.final
@@ -87,6 +90,8 @@ cdef class Matmul(Job):
     cdef Index rows, depth, columns, shares, share_depth
     cdef Index block_rows, block_columns, slice_depth, step_rows, down, across, blocks, tasks
     cdef Index a_bytes, b_bytes, a_pitch  # of the packed operands; a is packed only if it has a pitch
+    cdef Form form  # of the multiplications, or None for float32
+    cdef Index rounded_a_bytes, rounded_b_bytes, spare_bytes
     cdef bint dot, streams_a, bypass, is_small
     cdef cnp.ndarray a_stack, b_stack
 
@@ -106,6 +111,7 @@ cdef class Matmul(Job):
         if flip:
             self.a, self.b, self.rows, self.columns = transposed(self.b), transposed(self.a), self.columns, self.rows
             self.a_stack, self.b_stack = b, a
+        self.form = cheapest(min(self.rows, 1024), min(self.depth, LONGEST_SLICE), min(self.columns, 1024))
         self.choose_slices()
         self.choose_shares(batch * size)
         self.choose_blocks(batch * self.shares, threads)
@@ -114,9 +120,8 @@ cdef class Matmul(Job):
             total = Total(self, c, flip)
             self.c.data, self.bias = total.sums.data, <char*>NULL
         elif self.depth <= THIN and batch * size * ITEM >= BYPASS_BYTES:
-            self.bypass = self.columns * ITEM % LINE == 0 and not self.dot
-        cdef Index lines = 2 * (self.step_rows + self.block_columns + self.slice_depth)
-        self.launch(self.tasks, threads, self.b_bytes + self.a_bytes + lines * sizeof(Ahead))
+            self.bypass = self.columns * ITEM % LINE == 0 and not self.dot and self.form is None
+        self.launch(self.tasks, threads, self.make_room())
         return total.run(batch) if total else 0
 
     cdef bint is_better_flipped(self) noexcept:
@@ -136,11 +141,16 @@ cdef class Matmul(Job):
         cdef bint is_tall = not along_a and self.b.column_step == ITEM and self.kernels.panel <= 16
         is_tall = is_tall and self.rows > max(2 * self.columns, 96)
         self.dot = along_a and self.b.row_step == ITEM and self.depth >= 32 and self.columns <= 4
+        self.form = None if self.dot else self.form
         self.streams_a = self.dot or self.b.column_step != ITEM or self.depth <= 128 or along_a and self.rows > 96
         self.streams_a |= is_tall
         if self.dot:  # the lanes run along the sum
             self.slice_depth = min(self.kernels.lanes, 8) * LONGEST_SLICE
             self.block_columns, self.step_rows = self.columns, DOT_ROWS
+        elif self.form is not None:  # as below, but it is the rounded operands that stay
+            self.streams_a, self.slice_depth = True, even_part(self.depth, LONGEST_SLICE >> (not along_a), 32)
+            self.block_columns = min(B_BYTES // (self.slice_depth * 2 * self.form.kernels.pieces), self.columns)
+            self.step_rows = round_up(TILE_ROWS if along_a else 2 * TILE_ROWS, 2 * self.form.kernels.band)
         elif self.streams_a:  # a step's rows stay in the first-level cache, and the packed b in the second
             self.slice_depth = even_part(self.depth, 128 if is_tall else LONGEST_SLICE, 16)
             self.block_columns = min(B_BYTES // (self.slice_depth * ITEM), self.columns)
@@ -191,6 +201,30 @@ cdef class Matmul(Job):
             self.a_pitch = spread_pitch(self.step_rows)
             self.a_bytes = self.slice_depth * self.a_pitch
 
+    cdef Index make_room(self) noexcept:
+        """The bytes of a thread's scratch."""
+        cdef Index panel = self.kernels.panel
+        if self.form is not None:
+            self.engage = self.form.kernels.engage
+            self.rounded_a_bytes = self.form.a_bytes(self.step_rows, 1, self.slice_depth)
+            self.spare_bytes = self.form.b_bytes(1, self.slice_depth, panel)
+            self.rounded_b_bytes = (self.block_columns // panel + 1) * self.spare_bytes
+        cdef Index lines = 2 * (self.step_rows + self.block_columns + self.slice_depth)
+        cdef Index rounded = self.rounded_a_bytes + self.rounded_b_bytes + self.spare_bytes
+        return rounded + self.b_bytes + self.a_bytes + self.step_rows * sizeof(Offsets) + lines * sizeof(Ahead)
+
+    cdef Scratch cut_scratch(self, char* memory) noexcept nogil:
+        cdef Scratch scratch
+        scratch.rounded.a, scratch.rounded.b = memory, memory + self.rounded_a_bytes
+        scratch.rounded.spare = scratch.rounded.b + self.rounded_b_bytes
+        scratch.b = scratch.rounded.spare + self.spare_bytes
+        scratch.a = scratch.b + self.b_bytes
+        scratch.rows = <Offsets*>(scratch.a + self.a_bytes)
+        scratch.lines = <Ahead*>(scratch.rows + self.step_rows)
+        scratch.rounded.plain, scratch.rounded.gain = self.kernels, 1
+        scratch.rounded.may_be_masked = self.a.column_step == ITEM  # otherwise b is an activation, and c a gradient
+        return scratch
+
     cdef Slice first_slice(self, Index block) noexcept nogil:
         cdef Index row = block % self.down * self.block_rows
         cdef Index column = block // self.down % self.across * self.block_columns
@@ -206,7 +240,7 @@ cdef class Matmul(Job):
         )
 
     cdef void task(self, Py_ssize_t index, char* memory) noexcept nogil:
-        cdef Scratch scratch = Scratch(memory, memory + self.b_bytes, <Ahead*>(memory + self.b_bytes + self.a_bytes))
+        cdef Scratch scratch = self.cut_scratch(memory)
         cdef Index row, block = self.blocks * index // self.tasks, stop = self.blocks * (index + 1) // self.tasks
         cdef Ahead* end
         cdef Slice part, following = self.first_slice(block)
@@ -252,42 +286,53 @@ cdef class Matmul(Job):
         cdef bint is_readable
         cdef Index line, column = 0, size = 0
         p.a, p.rows, p.depth = corner(part.a, row, 0), min(self.step_rows, part.rows - row), part.depth
-        p.accumulate, p.bypass, p.ahead, p.stop = not part.first, self.bypass, scratch.lines, end
+        p.accumulate, p.bypass = not part.first, self.bypass
         if self.a_pitch:
             kernels.copy(&p.a, &packed, p.rows, p.depth, False)
             p.a = packed
-        for line in range(end - p.ahead):
-            size += p.ahead[line].end - p.ahead[line].next + LINE  # some prefetches fall past a stretch's end
-        p.pace = 64 * size // (p.rows * p.depth * ceil_div(part.columns, kernels.lanes))
+        for line in range(end - scratch.lines):
+            size += scratch.lines[line].end - scratch.lines[line].next + LINE  # some prefetches fall past the end
+        cdef Index work = p.rows * p.depth * ceil_div(part.columns, kernels.lanes)
+        p.prefetch = Prefetch(scratch.lines, end, 64 * size // work)
+        if self.dot or self.form is not None:
+            p.c = part.c
+            list_rows(&p, scratch.rows)
         while column < part.columns:
             p.columns = part.columns - column if part.columns - column <= kernels.widest else kernels.panel
             p.b, p.c = corner(part.b, 0, column), corner(part.c, row, column)
             p.bias = self.bias + (part.column + column) * ITEM if self.bias and part.first else NULL
             if self.dot:
-                self.multiply_along(&p)
+                self.multiply_along(&p, scratch.rows)
                 return
             packed = Matrix(scratch.b, round_up(p.columns, kernels.lanes) * ITEM, ITEM)
             if self.step_rows < part.rows:  # later steps need every panel again
                 packed.data += column * part.depth * ITEM
             is_readable = p.b.column_step == ITEM and p.columns % kernels.lanes == 0
-            if not is_readable or self.rows > 8 and p.b.row_step != packed.row_step:
+            if not is_readable or self.rows > 8 and self.form is None and p.b.row_step != packed.row_step:
                 if row == 0:
                     kernels.copy(&p.b, &packed, p.depth, p.columns, False)
                 p.b = packed
-            self.micro.multiply(&p)
+            if self.form is None:
+                self.micro.multiply(&p)
+            else:
+                self.multiply_rounded(&p, scratch, row, column)
             column += p.columns
 
-    cdef void multiply_along(self, const Panel* panel) noexcept nogil:
-        cdef Offsets[DOT_ROWS] rows
-        cdef Index row
-        cdef Product p
-        for row in range(panel.rows):
-            rows[row] = Offsets(row * panel.a.row_step, row * panel.c.row_step)
-        p.a, p.b, p.c, p.bias, p.accumulate = panel.a.data, panel.b.data, panel.c.data, panel.bias, panel.accumulate
-        p.rows, p.row_count, p.columns, p.b_step = rows, panel.rows, panel.columns, panel.b.column_step
-        p.runs, p.run_count, p.run_length = rows, 1, panel.depth  # one run, which starts at 0 as the first row does
-        p.ahead, p.ahead_count = panel.ahead, 0
+    cdef void multiply_along(self, const Panel* panel, const Offsets* rows) noexcept nogil:
+        cdef Product p = with_table(panel, rows)
+        p.b_step = panel.b.column_step
         self.kernels.dot(&p)
+
+    cdef void multiply_rounded(self, Panel* panel, const Scratch* scratch, Index row, Index column) noexcept nogil:
+        """A step's rows are rounded for its first panel, and each panel in the first step."""
+        cdef Product p = with_table(panel, scratch.rows)
+        cdef Rounded rounded = scratch.rounded
+        rounded.b, rounded.prefetch = rounded.b + column // self.kernels.panel * self.spare_bytes, &panel.prefetch
+        if column == 0:
+            self.form.kernels.round_a(&p, &rounded)
+        if row == 0:
+            self.form.kernels.round_b(&p, &rounded)
+        self.form.kernels.multiply(&p, &rounded)
 
 
 cdef inline Index spread_pitch(Index count) noexcept:

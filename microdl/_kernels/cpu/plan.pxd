@@ -1,3 +1,4 @@
+from microdl._kernels.cpu.forms cimport Form
 from microdl._kernels.cpu.product cimport Ahead, Index, Kernels, Offsets, Product
 
 
@@ -13,6 +14,7 @@ cdef struct Work:  # what a step of an algorithm works on
     Index block
     Panel panel
     Index first_input, inputs  # the group's source channels, or a slice of them
+    Index part, parts  # this thread's turn, when several round the source
     char* loaded  # the block's source, as `load` leaves it
     char* filters  # the panel's filters, as `pack` leaves them, or their gradient
     char* scratch  # the thread's own
@@ -34,6 +36,12 @@ cdef enum Move:
     UNPACK_AND_ADD
 
 
+cdef enum Step:  # what to do for each product
+    ROUND_SOURCE
+    ROUND_FILTERS
+    MULTIPLY
+
+
 cdef Index tabulate(const Loop* loops, Offsets* table) noexcept nogil
 cdef void set_loops(Product* product, Loop* pixels, Loop* terms, bint for_weight, char* rows, char* runs) noexcept nogil
 cdef Ahead stretch(const char* data, Index size, Index index, Index count) noexcept nogil
@@ -48,14 +56,21 @@ cdef class Plan:
     cdef Index width, span, panels, blocks, lead, load_parts, slice_inputs, round_blocks
     cdef Index loaded_bytes, filter_bytes, scratch_bytes
     cdef list tables
+    cdef Form form
+    cdef float gain
+    cdef bint may_be_masked
+    cdef Index a_bytes, b_bytes, a_at, b_at, spare_at
 
     cdef char* keep(self, values, dtype) except NULL
     cdef Panel panel(self, Index index) noexcept nogil
     cdef void look_ahead(self, const Work* work, Ahead* ahead) noexcept nogil
     cdef void move_filters(self, const Work* work, Index first, Index count, Packing packed, Move move) noexcept nogil
+    cdef void adopt(self, Form form, Index sources, Index filters, Index rows, Index runs, Index length) noexcept
+    cdef void take_step(self, Product* product, const Work* work, Step step, Index source, Index filter) noexcept nogil
 
     cdef void load(self, const Work* work, Index part) noexcept nogil
     cdef void pack(self, const Work* work) noexcept nogil
+    cdef void products(self, const Work* work, Step step, bint accumulate) noexcept nogil
     cdef bint multiply(self, const Work* work) noexcept nogil
     cdef void accumulate(self, const Work* work, bint first) noexcept nogil
     cdef bint unpack(self, const Work* work, bint add) noexcept nogil

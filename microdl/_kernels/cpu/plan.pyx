@@ -7,7 +7,8 @@ schedule.pyx deals the pairs out to threads.
 cimport numpy as cnp
 from libc.string cimport memset
 
-from microdl._kernels.cpu.product cimport Matrix, kernels_for
+from microdl._kernels.cpu.forms cimport Rounded
+from microdl._kernels.cpu.product cimport Matrix, Prefetch, kernels_for
 from microdl._kernels.cpu.runtime cimport ceil_div, round_up
 
 import numpy as np
@@ -17,6 +18,9 @@ cnp.import_array()
 
 cdef extern from * nogil:
     void prefetch "__builtin_prefetch"(const void* address)
+
+
+cdef Index PACE = 128  # of prefetching: see simd/product.h
 
 
 cdef class Plan:
@@ -29,6 +33,7 @@ cdef class Plan:
     - `loaded_bytes` for a block, `filter_bytes` for a panel and `scratch_bytes` for a thread, in multiples of 64.
 
     With a single block it may lower `slice_inputs`, and then gets a panel's source channels that many at a time.
+    To multiply in a cheaper form than float32 (forms.pyx), it calls `adopt` and overrides `products`.
     """
 
     def __init__(self, correlation, Index item, int threads, bint for_weight, bint across_groups=False):
@@ -54,6 +59,9 @@ cdef class Plan:
     cdef void pack(self, const Work* work) noexcept nogil:
         """Puts a panel of the weight into the form that `multiply` reads."""
 
+    cdef void products(self, const Work* work, Step step, bint accumulate) noexcept nogil:
+        """Calls `take_step` for each matrix product of a block and a panel."""
+
     cdef bint multiply(self, const Work* work) noexcept nogil:
         """Writes a block and panel of the target. Returns whether the result can be trusted."""
 
@@ -68,6 +76,34 @@ cdef class Plan:
 
     cdef bint unpack(self, const Work* work, bint add) noexcept nogil:
         """The transpose of `pack`. Returns whether the result can be trusted."""
+
+    cdef void adopt(self, Form form, Index sources, Index filters, Index rows, Index runs, Index length) noexcept:
+        """Makes room for so many rounded operands after the float32 ones, for products up to this size."""
+        self.form = form
+        self.a_bytes, self.b_bytes = form.a_bytes(rows, runs, length), form.b_bytes(runs, length, self.width)
+        self.a_at, self.b_at, self.spare_at = self.loaded_bytes, self.filter_bytes, self.scratch_bytes
+        self.loaded_bytes += sources * self.a_bytes
+        self.filter_bytes += filters * self.b_bytes
+        self.scratch_bytes += self.b_bytes
+
+    cdef void take_step(self, Product* product, const Work* work, Step step, Index source, Index filter) noexcept nogil:
+        """Multiplies, or rounds an operand. `source` and `filter` are the numbers of their rounded copies."""
+        if self.form is None:
+            self.kernels.multiply(product)
+            return
+        cdef Prefetch prefetch = Prefetch(product.ahead, product.ahead + product.ahead_count, PACE)
+        cdef char* spare = work.scratch + self.spare_at
+        cdef char* a = work.loaded + self.a_at + source * self.a_bytes
+        cdef char* b = spare if self.for_weight else work.filters + self.b_at + filter * self.b_bytes
+        cdef Rounded rounded = Rounded(a, b, spare, self.kernels, &prefetch, self.gain, self.may_be_masked)
+        if step == ROUND_SOURCE:
+            if source % work.parts == work.part:
+                self.form.kernels.round_a(product, &rounded)
+            return
+        if step == ROUND_FILTERS or self.for_weight:  # whose b is the target, which serves only once
+            self.form.kernels.round_b(product, &rounded)
+        if step == MULTIPLY:
+            self.form.kernels.multiply(product, &rounded)
 
     cdef char* keep(self, values, dtype) except NULL:
         """The values as a C array that lives as long as the plan."""

@@ -8,6 +8,11 @@ cdef extern from "simd/product.h" nogil:
         const char* next
         const char* end
 
+    struct Prefetch:
+        Ahead* ahead
+        Ahead* stop
+        Index pace
+
     struct Product:
         const char* a
         const char* b

@@ -27,7 +27,7 @@ cdef class Stencil:
     cdef Axis[3] axes
     cdef Index pixels, source_channels, target_channels, inputs, outputs
     cdef Index tap_count, kernel_size, input_step, output_step
-    cdef float noise
+    cdef float noise, coarse_noise
     cdef cnp.ndarray tap_table, probe_table
     cdef const Tap* taps
     cdef const Pair* probes

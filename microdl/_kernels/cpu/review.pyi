@@ -5,6 +5,8 @@ from microdl._kernels.cpu.correlation import Correlation
 class Stencil:
     correlation: Correlation
 
+def is_masked(weight: np.ndarray) -> bool: ...
+
 class Review: ...
 
 class PixelReview(Review):

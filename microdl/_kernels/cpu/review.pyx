@@ -19,6 +19,8 @@ cnp.import_array()
 
 cdef double TOLERANCE = 1e-4  # a result is faint if the tile's typical rounding error is more than this share of it
 cdef double MARGIN = 32  # and lost if it is within this many such errors of zero
+cdef double COARSE_FAINT = 0.01, COARSE_LOST = 1e-4  # of the largest product. Above them, chance raises many doubts.
+cdef double COARSE_MARGIN = 8  # a form's errors have a shorter tail than float32's
 cdef float LONE = 16  # how much less a faint sum counts when it is alone in its vector
 cdef Index PROBES = 32  # terms tried, to tell a sum that is zero by chance from one that is empty
 cdef Index GATHERED = 16  # windows in a task
@@ -32,11 +34,13 @@ cdef enum:  # what is known of a pixel
 cdef class Stencil:
     """Which source pixels each target pixel reads, in one phase of a correlation.
 
-    `noise` is the typical rounding error of a result, as a share of its tile's largest product.
+    `noise` is the typical rounding error of a result, as a share of its tile's largest product. `coarse_noise` is
+    what a cheaper form of multiplication adds to it.
     """
 
-    def __init__(self, correlation, float noise):
-        self.correlation, self.noise, self.pixels = correlation, noise, correlation.batch
+    def __init__(self, correlation, float noise, float coarse_noise):
+        self.correlation, self.pixels = correlation, correlation.batch
+        self.noise, self.coarse_noise = noise, coarse_noise
         self.inputs, self.outputs, self.kernel_size = correlation.inputs, correlation.outputs, correlation.taps
         self.source_channels, self.target_channels = correlation.groups * self.inputs, correlation.groups * self.outputs
         self.input_step = self.kernel_size * (self.outputs if correlation.is_backward else 1)  # in the weight
@@ -103,7 +107,17 @@ cdef class Review:
 
     def __init__(self, Stencil stencil not None, cnp.ndarray source not None, cnp.ndarray target not None):
         self.stencil, self.source, self.target = stencil, <float*>source.data, <float*>target.data
-        self.judge.faint, self.judge.lost = stencil.noise / TOLERANCE, stencil.noise * MARGIN
+        self.judge.faint = max(stencil.noise / TOLERANCE, min(stencil.coarse_noise / TOLERANCE, COARSE_FAINT))
+        self.judge.lost = max(stencil.noise * MARGIN, min(stencil.coarse_noise * COARSE_MARGIN, COARSE_LOST))
+
+
+def is_masked(cnp.ndarray weight not None):
+    """Whether a sample of a dense float32 weight has a zero. Such filters get no coarse form."""
+    cdef uint64_t number, size = cnp.PyArray_SIZE(weight)
+    for number in range(1, 65):
+        if size and (<float*>weight.data)[(number * GOLDEN >> 12) % size] == 0:
+            return True
+    return False
 
 
 @cython.final
@@ -120,15 +134,8 @@ cdef class PixelReview(Review):
         self.weight, self.bias = <float*>weight.data, <float*>NULL if bias is None else <float*>bias.data
         self.verdicts = np.zeros(cnp.PyArray_SIZE(target) // self.stencil.target_channels, np.uint8)
         self.judge.hear, self.judge.hearer = hear_of_pixel, <void*>self
-        if self.stencil.outputs < 4 or self.is_masked(cnp.PyArray_SIZE(weight)):
+        if is_masked(weight):
             self.judge.lost = self.judge.faint  # the channels of a pixel cannot speak for one another
-
-    cdef bint is_masked(self, uint64_t size) noexcept:
-        cdef uint64_t number
-        for number in range(1, 65):
-            if self.weight[(number * GOLDEN >> 12) % size] == 0:
-                return True
-        return False
 
     cdef void hear(self, const Doubt* doubt) noexcept nogil:
         cdef Index offset = doubt.results - self.target
@@ -227,6 +234,7 @@ cdef class TapReview(Review):
     def __init__(self, stencil, source, target):
         Review.__init__(self, stencil, source, target)
         self.limits = np.zeros(self.stencil.target_channels, np.float32)  # so that each is one thread's
+        self.judge.lost, self.judge.suspects = max(self.judge.lost, self.stencil.coarse_noise * COARSE_MARGIN), True
 
     cdef void hear(self, const Doubt* doubt, Index tap, Index input, Index output) noexcept nogil:
         """`output` counts over all groups, and `input` within its group."""

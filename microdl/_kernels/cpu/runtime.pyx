@@ -22,7 +22,7 @@ cdef extern from "simd/machine.h" nogil:
 
 
 OPENMP = HAS_OPENMP
-INSTRUCTION_SETS = ("baseline", "avx2", "avx512")[:count_instruction_sets()]  # those this CPU can run
+INSTRUCTION_SETS = ("baseline", "avx2", "avx512", "amx")[:count_instruction_sets()]  # those this CPU can run
 MAX_THREADS = 1024  # OpenMP ends the process if it cannot start a thread, so refuse absurd counts
 
 cdef double TEAM_CYCLES = 30_000, THREAD_CYCLES = 5_000  # about what it costs to wake a team, and each thread in it
@@ -61,7 +61,11 @@ cdef inline void run_task(Job job, Py_ssize_t index, char* scratch) noexcept nog
     # Denormals can cost a hundred cycles each. The mode is restored because the thread is not ours alone.
     cdef uint64_t mode = get_float_mode()
     set_float_mode(mode | FLUSH_DENORMALS)
+    if job.engage:
+        job.engage(True)
     job.task(index, scratch)
+    if job.engage:
+        job.engage(False)
     set_float_mode(mode)
 
 
@@ -85,7 +89,7 @@ def log_jobs(list entries):
 
 cdef int isa() noexcept nogil:
     """The instruction set in use, as the tables of simd/dispatch.h take it."""
-    return current_isa
+    return min(current_isa, 2)  # the matrix unit only adds to AVX-512
 
 
 cpdef int threads_for(double cycles) noexcept nogil:
@@ -121,6 +125,7 @@ def _after_fork():
     serial_only, thread_count = True, 1
 
 
-set_isa(os.environ.get("MICRODL_ISA", "").strip().lower() or INSTRUCTION_SETS[len(INSTRUCTION_SETS) - 1])
+# The matrix unit's code has yet to run on one, so it must be asked for.
+set_isa(os.environ.get("MICRODL_ISA", "").strip().lower() or INSTRUCTION_SETS[min(len(INSTRUCTION_SETS), 3) - 1])
 set_num_threads(min(default_threads(count_bound_processors()), MAX_THREADS))
 os.register_at_fork(after_in_child=_after_fork)

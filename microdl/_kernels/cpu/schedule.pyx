@@ -8,7 +8,7 @@ cimport cython
 cimport numpy as cnp
 from libc.math cimport INFINITY
 
-from microdl._kernels.cpu.plan cimport Plan, Work
+from microdl._kernels.cpu.plan cimport ROUND_FILTERS, ROUND_SOURCE, Plan, Work
 from microdl._kernels.cpu.pool cimport Block, take
 from microdl._kernels.cpu.product cimport Index, Matrix
 from microdl._kernels.cpu.runtime cimport Job, ceil_div, threads_for
@@ -52,6 +52,9 @@ cdef class Pass(Job):
     def __cinit__(self, Plan plan, cnp.ndarray source, cnp.ndarray target, cnp.ndarray weight, review):
         self.plan, self.operands.inputs, self.operands.review = plan, plan.inputs, <void*>review
         self.operands.source, self.operands.target, self.operands.weight = source.data, target.data, weight.data
+        self.operands.parts = 1
+        if plan.form is not None:
+            self.engage = plan.form.kernels.engage
 
     cdef int run(self) except -1:
         raise NotImplementedError
@@ -76,6 +79,13 @@ cdef class Pass(Job):
         work.block = block
         for part in range(self.plan.load_parts):
             self.plan.load(work, part)
+        if self.plan.form is not None:
+            self.plan.products(work, ROUND_SOURCE, False)
+
+    cdef inline void pack_panel(self, Work* work) noexcept nogil:
+        self.plan.pack(work)
+        if self.plan.form is not None:
+            self.plan.products(work, ROUND_FILTERS, False)
 
     cdef inline void select_panel(self, Work* work, Index panel, Index share) noexcept nogil:
         """Points at a panel of the shared filters, of which each share of a weight gradient has a copy."""
@@ -99,10 +109,12 @@ cdef class ByPanels(Pass):
 
     cdef int run(self) except -1:
         cdef Block shared
-        if self.plan.load_parts:
+        if self.plan.loaded_bytes:
             shared = take(self.plan.loaded_bytes)
             self.operands.loaded = shared.data
             self.run_stage(<Stage>ByPanels.load, self.plan.load_parts)
+        if self.plan.form is not None:
+            self.run_stage(<Stage>ByPanels.round_source, 3 * self.plan.threads)
         return self.run_stage(<Stage>ByPanels.finish, min(self.plan.panels, TASKS_EACH * self.plan.threads))
 
     cdef inline bint next_slice(self, Work* work) noexcept nogil:
@@ -116,6 +128,11 @@ cdef class ByPanels(Pass):
         while self.next_slice(work):
             self.plan.load(work, part)
 
+    cdef void round_source(self, Work* work, Index part) noexcept nogil:
+        work.inputs, work.part, work.parts, work.panel = 0, part, self.tasks, self.plan.panel(0)
+        while self.next_slice(work):
+            self.plan.products(work, ROUND_SOURCE, False)
+
     cdef void finish(self, Work* work, Index index) noexcept nogil:
         cdef Index panel, panels = self.plan.panels
         for panel in range(self.cut(panels, index, self.tasks), self.cut(panels, index + 1, self.tasks)):
@@ -125,7 +142,7 @@ cdef class ByPanels(Pass):
                     self.plan.accumulate(work, True)
                     self.check(self.plan.unpack(work, self.add))
                 else:
-                    self.plan.pack(work)
+                    self.pack_panel(work)
                     self.check(self.plan.multiply(work))
 
 
@@ -166,7 +183,7 @@ cdef class ByBlocks(OverBlocks):
 
     cdef void pack(self, Work* work, Index panel) noexcept nogil:
         self.select_panel(work, panel, 0)
-        self.plan.pack(work)
+        self.pack_panel(work)
 
 
 @cython.final

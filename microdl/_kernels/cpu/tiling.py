@@ -10,6 +10,7 @@ from microdl._kernels.cpu.transform import SIZES
 # By the number of points: about how much a transform multiplies rounding errors by.
 ERROR_GAIN = {1: 1.0, 3: 1.2, 4: 1.3, 5: 1.7, 6: 2.3, 7: 3.4, 8: 4.7}
 LEAST_TILES = 24  # in a block, to pay for reading the filters
+ROUNDED_TILES = 96  # and for the weight's gradient in a cheaper form, to pay for ending each sum
 
 
 class Part(NamedTuple):
@@ -58,9 +59,14 @@ def rounding(option: Sequence[Tiling], inputs: int, for_weight: bool) -> float:
     return 2.5e-8 * math.sqrt(10 + terms / 2)
 
 
-def noise(option: Sequence[Tiling], inputs: int, for_weight: bool) -> float:
-    """The typical error of a tile's worst result, as a share of its largest product. It is alike for all sizes."""
-    return rounding(option, inputs, for_weight) * 1.5 ** (sum(tiling.points > 1 for tiling in option) - 1)
+def error_gain(option: Sequence[Tiling]) -> float:
+    """By about how much the transforms multiply the products' relative error."""
+    return math.prod(ERROR_GAIN[tiling.points] for tiling in option)
+
+
+def noise(option: Sequence[Tiling], error: float) -> float:
+    """From that error: that of a tile's worst result, as a share of its largest product. It is alike for all sizes."""
+    return error * 1.5 ** (sum(tiling.points > 1 for tiling in option) - 1)
 
 
 def tilings(axis: Axis) -> Iterator[Tiling]:

@@ -11,6 +11,7 @@ cdef extern from "simd/transform.h" nogil:
 
     struct Judge:
         float faint, lost
+        bint suspects
         void (*hear)(void* hearer, const Doubt*) noexcept nogil
         void* hearer
 

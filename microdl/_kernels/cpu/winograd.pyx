@@ -8,8 +8,9 @@ cimport cython
 from libc.math cimport INFINITY
 from libc.string cimport memset
 
+from microdl._kernels.cpu.forms cimport Form
 from microdl._kernels.cpu.plan cimport (
-    PACK, UNPACK, UNPACK_AND_ADD, Loop, Packing, Panel, Plan, Work, set_loops, spread, stretch
+    MULTIPLY, PACK, UNPACK, UNPACK_AND_ADD, Loop, Packing, Panel, Plan, Step, Work, set_loops, spread, stretch
 )
 from microdl._kernels.cpu.product cimport Ahead, Index, Offsets, Product
 from microdl._kernels.cpu.review cimport Review, Stencil, TapReview
@@ -20,7 +21,7 @@ import itertools
 
 import numpy as np
 
-from microdl._kernels.cpu.tiling import LEAST_TILES, noise
+from microdl._kernels.cpu.tiling import LEAST_TILES, ROUNDED_TILES, error_gain, noise, rounding
 
 cdef Index ITEM = 4  # bytes in a float32
 cdef Index BLOCK_BYTES = 256 << 10  # a block's points stay in the second-level cache
@@ -78,18 +79,18 @@ cdef class Winograd(Plan):
     cdef readonly Stencil stencil
     cdef Transformer transformer
     cdef Axis[3] axes
-    cdef Index points, parts, tiles, block_tiles
+    cdef Index points, planes, parts, tiles, block_tiles
     cdef Index part_step, tile_step, source_plane, target_plane, filter_plane, row_bytes
     cdef Index taps_at, rows_at, runs_at, strip_at  # in scratch
     cdef bint has_gaps  # whether the products leave some of the filters' points out
     cdef const Part* part_table  # (parts, 3): a part of the filter is one of each axis
 
-    def __init__(self, correlation, tilings, int threads, bint for_weight):
+    def __init__(self, correlation, tilings, int threads, bint for_weight, Form form=None):
         Plan.__init__(self, correlation, ITEM, threads, for_weight)
+        self.form, self.gain = form, error_gain(tilings)
         parts = list(itertools.product(*[tiling.parts for tiling in tilings]))
         self.part_table = <Part*>self.keep(parts, np.intp)
         self.transformer = Transformer(tilings, max(self.groups * self.inputs, self.width))
-        self.stencil = Stencil(correlation, noise(tilings, self.inputs, for_weight))
         self.has_gaps = any([tiling.full_parts < len(tiling.parts) for tiling in tilings])
         self.points, self.parts, self.tiles = 1, len(parts), self.batch
         cdef int i
@@ -116,12 +117,22 @@ cdef class Winograd(Plan):
         self.target_plane = round_up(self.block_tiles * self.row_bytes, 128) + 64
 
         cdef Index table_bytes = round_up(max(self.block_tiles, self.parts * self.inputs) * sizeof(Offsets), 64)
-        self.loaded_bytes = ceil_div(self.inputs, self.slice_inputs) * self.points * self.source_plane
+        self.planes = ceil_div(self.inputs, self.slice_inputs) * self.points
+        self.loaded_bytes = self.planes * self.source_plane
         self.taps_at = self.points * self.target_plane
         self.rows_at = self.taps_at + self.taps * FILTER_CHANNELS * self.row_bytes
         self.runs_at = self.rows_at + table_bytes
         self.strip_at = self.runs_at + table_bytes
         self.scratch_bytes = self.strip_at + round_up(self.transformer.scratch_bytes, 64)
+
+        channels, coarse = self.parts * self.slice_inputs, 0
+        if form is not None:
+            if for_weight:
+                self.adopt(form, self.planes, 0, channels, 1, self.block_tiles)
+            else:
+                self.adopt(form, self.planes, self.points, self.block_tiles, self.parts, self.slice_inputs)
+            coarse = noise(tilings, form.error(self.block_tiles if for_weight else channels))
+        self.stencil = Stencil(correlation, noise(tilings, rounding(tilings, self.inputs, for_weight)), coarse)
 
     cdef int choose_block(self) except -1:
         cdef Index source_bytes = spread(self.parts * round_up(self.groups * self.inputs, self.kernels.lanes) * ITEM)
@@ -130,6 +141,8 @@ cdef class Winograd(Plan):
         cdef Index near_bytes = (1 if self.for_weight else 6 if self.kernels.lanes == 16 else 16) * BLOCK_BYTES
         if self.panels * panel_bytes > near_bytes:
             wanted = max(wanted, 2 * LEAST_TILES)  # each block goes through all the filters, and these are far away
+        if self.form is not None:
+            wanted = max(wanted, ROUNDED_TILES if self.for_weight else 2 * LEAST_TILES)
         cdef Index fewer_than_filters = min(self.outputs, MOST_TILES)  # so the source is the cheaper one to share
         cdef Index enough_panels = min(2 * self.threads, max(self.threads // 2, 4))
         self.blocks = ceil_div(self.tiles, wanted)
@@ -140,6 +153,9 @@ cdef class Winograd(Plan):
         else:
             self.blocks = round_up(self.blocks, self.threads)
         self.block_tiles = min(self.tiles, round_up(ceil_div(self.tiles, self.blocks), 2))
+        if self.form is not None:  # whole chunks of terms, or whole bands of rows
+            step = 2 * self.form.kernels.chunk if self.for_weight else self.form.kernels.band
+            self.block_tiles = min(self.tiles, round_up(self.block_tiles, step))
         self.blocks = ceil_div(self.tiles, self.block_tiles)
         self.load_parts = min(self.tiles, 4 * self.threads) if self.blocks == 1 and self.threads > 1 else 1
         cdef Index band = self.axes[2].tiles * (self.axes[1].tiles if self.axes[0].outputs > 1 else 1)
@@ -260,7 +276,7 @@ cdef class Winograd(Plan):
         cdef Strip strip
         cdef bint finite = True
         cdef char* scratch = work.scratch + self.strip_at
-        self.products(work, work.first_input > 0)
+        self.products(work, MULTIPLY, work.first_input > 0)
         if work.first_input + work.inputs < self.inputs:
             return True  # the other slices have yet to be added
         while self.advance(&cursor):
@@ -276,7 +292,7 @@ cdef class Winograd(Plan):
             self.transformer.expand(&strip, work.scratch + self.strip_at)
         if first and (self.has_gaps or work.panel.count < self.width):  # what is never written is still judged
             memset(work.filters, 0, self.filter_bytes)
-        self.products(work, not first)
+        self.products(work, MULTIPLY, not first)
 
     cdef bint unpack(self, const Work* work, bint add) noexcept nogil:
         cdef Packing packed = self.packing(work.scratch)
@@ -299,10 +315,11 @@ cdef class Winograd(Plan):
         (<TapReview>work.review).suspect(work.panel.first, suspect * judge.faint, True)
         return suspect < INFINITY
 
-    cdef void products(self, const Work* work, bint accumulate) noexcept nogil:
+    cdef void products(self, const Work* work, Step step, bint accumulate) noexcept nogil:
         """At each point, target = source x filters or, for the weight's gradient, filters = source' x target."""
         cdef Index tiles = min(self.block_tiles, self.tiles - work.block * self.block_tiles)
-        cdef Index point, i, count, plane = self.first_plane(work), planes = self.loaded_bytes // self.source_plane
+        cdef Index point, i, count, plane = self.first_plane(work)
+        cdef Index read_bytes = self.loaded_bytes - self.a_at  # of the source's points, rounded or not
         cdef Index[3] index = [0, 0, 0], parts = [0, 0, 0]
         cdef char* target = work.scratch
         cdef char* filters = work.filters
@@ -312,7 +329,7 @@ cdef class Winograd(Plan):
         self.look_ahead(work, ahead)
         p.ahead, p.ahead_count, p.accumulate, p.bias = ahead, 2, accumulate, <char*>NULL
         p.a = work.loaded + plane * self.source_plane + work.panel.first // self.outputs * self.inputs * ITEM
-        p.columns = round_up(work.panel.count, self.kernels.lanes)
+        p.columns = round_up(work.panel.count, self.kernels.lanes) if self.form is None else work.panel.count
         for point in range(self.points):
             changed = False
             for i in range(3):  # short parts are zero at an axis's last point
@@ -321,9 +338,10 @@ cdef class Winograd(Plan):
             if changed:
                 self.cover(&p, parts, tiles, work)
             p.b, p.c = target if self.for_weight else filters, filters if self.for_weight else target
-            if self.loaded_bytes > 4 * BLOCK_BYTES:  # the source's points have left the cache
-                ahead[2], p.ahead_count = stretch(work.loaded, self.loaded_bytes, plane + point + 1, planes), 3
-            self.kernels.multiply(&p)
+            if read_bytes > 4 * BLOCK_BYTES:  # they have left the cache
+                ahead[2] = stretch(work.loaded + self.a_at, read_bytes, plane + point + 1, self.planes)
+                p.ahead_count = 3
+            self.take_step(&p, work, step, plane + point, point)
             p.a, target, filters = p.a + self.source_plane, target + self.target_plane, filters + self.filter_plane
             for i in reversed(range(3)):
                 index[i] += 1

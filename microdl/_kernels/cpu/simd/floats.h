@@ -2,8 +2,6 @@
 #pragma once
 #include "vector.h"
 
-#define LAMBDA __attribute__((always_inline))
-
 namespace ISA {
 
 using Floats = Vector<float>;
@@ -78,6 +76,21 @@ INLINE Floats clamp(Floats x, float low, float high) {
 }
 
 INLINE Floats abs(Floats x) { return Floats(Ints(x) & 0x7fffffff); }
+
+// Sizes compare as integers do, and that way a NaN is the largest.
+INLINE Floats larger(Floats a, Floats b) { return Floats(max(Ints(a), Ints(b))); }
+INLINE Floats smaller(Floats a, Floats b) { return Floats(min(Ints(a), Ints(b))); }
+
+// A bit for each lane in which a < b.
+INLINE unsigned lanes_below(Floats a, Floats b) {
+#if defined(__AVX512F__)
+    return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ);
+#elif defined(__AVX2__) && VECTOR_BYTES == 32
+    return _mm256_movemask_ps(Floats(a < b));
+#else
+    return sum_lanes<int>((a < b) & (1 << lane_numbers()));
+#endif
+}
 
 INLINE Floats sqrt(Floats x) {
     UNROLL for (int lane = 0; lane < WIDTH; lane++) x[lane] = __builtin_sqrtf(x[lane]);

@@ -7,37 +7,14 @@
 #include "matrices.h"
 
 #include "floats.h"
+#include "trickle.h"
 
 namespace ISA {
 namespace {
 
-constexpr int ITEM = sizeof(float), LINE = 64;
+constexpr int ITEM = sizeof(float);
 constexpr int GROUP = 4;  // terms in one turn of the loop
 constexpr int FETCHES = VECTOR_BYTES == 64 ? 4 : 2;  // prefetches in a turn: as many as memory can serve meanwhile
-
-// Prefetches the stretches one after another, a little with each turn. In bursts, the prefetches would fill the queue
-// of misses and hold the arithmetic up.
-struct Trickle {
-    Panel& p;
-    const char *next, *end;
-    Index pace;
-
-    INLINE Trickle(Panel& p, int sums) : p(p), pace(min<Index>(p.pace * sums * GROUP / (64 * FETCHES) + 1, LINE)) {
-        find_stretch();
-    }
-    INLINE ~Trickle() {
-        if (pace) p.ahead->next = next;
-    }
-    INLINE void find_stretch() {
-        if (p.ahead < p.stop) next = p.ahead->next, end = p.ahead->end;
-        else next = p.b.data, end = next + 1, pace = 0;  // it rests on something that is in the cache
-    }
-    INLINE void fetch() { __builtin_prefetch(next, 0, 2), next += pace; }
-    INLINE void end_turn() {
-        if (__builtin_expect_with_probability(next >= end, 0, 0.99))
-            __builtin_prefetch(end - 1, 0, 2), p.ahead++, find_stretch();
-    }
-};
 
 // A store that neither reads its cache line first nor keeps it.
 INLINE void store_past_cache(float* target, Floats vector) {
@@ -118,7 +95,7 @@ INLINE void multiply_tile(const Panel& p, Index row, Trickle& trickle) {
 template <bool Along, int Rows, int Vectors>
 __attribute__((noinline)) void multiply_rows(Panel& p, Index row) {
     const Index stop = Rows == 6 && p.rows % 6 == 2 ? p.rows - 8 : p.rows;
-    for (Trickle trickle(p, Rows * Vectors); row + Rows <= stop; row += Rows)
+    for (Trickle trickle(p.prefetch, Rows * Vectors * GROUP / FETCHES); row + Rows <= stop; row += Rows)
         multiply_tile<Along, Rows, Vectors>(p, row, trickle);
     if constexpr (Rows > 1)
         if (row < p.rows) multiply_rows<Along, (Rows > 4 ? 4 : Rows / 2), Vectors>(p, row);

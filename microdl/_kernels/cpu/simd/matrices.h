@@ -9,8 +9,7 @@ struct Panel {
     Index rows, depth, columns;
     bool accumulate;
     bool bypass;  // write c past the cache; it must then be whole, aligned vectors
-    Ahead *ahead, *stop;  // what to prefetch; `ahead` moves on
-    Index pace;  // bytes to prefetch for each 64 multiply-adds of vectors
+    Prefetch prefetch;
 };
 
 struct MatmulKernels {

@@ -12,6 +12,11 @@ struct Ahead {
     const char *next, *end;
 };
 
+struct Prefetch {
+    Ahead *ahead, *stop;  // `ahead` moves on
+    Index pace;  // bytes to prefetch for each 64 multiply-adds of vectors
+};
+
 // c = a b + bias, or c += a b, for one narrow panel of columns.
 //
 // Rows may lie anywhere, and the sum is made of equally long runs that may lie anywhere. That is what lets a

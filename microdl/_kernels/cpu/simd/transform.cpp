@@ -113,51 +113,23 @@ void expand(const Sweep* sweep) {
     });
 }
 
-// A bit for each lane in which a < b.
-INLINE unsigned lanes_below(Floats a, Floats b) {
-#if defined(__AVX512F__)
-    return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ);
-#elif defined(__AVX2__) && VECTOR_BYTES == 32
-    return _mm256_movemask_ps(Floats(a < b));
-#else
-    const Ints bits = (a < b) & (1 << lane_numbers());
-    return sum_lanes<int>(bits);
-#endif
-}
-
-// Sizes compare as integers do, and that way a NaN is the largest.
-INLINE Floats larger(Floats a, Floats b) { return Floats(max(Ints(a), Ints(b))); }
-INLINE Floats smaller(Floats a, Floats b) { return Floats(min(Ints(a), Ints(b))); }
-
-template <int Bytes = VECTOR_BYTES>
-INLINE float largest_lane(Vector<float, Bytes> vector) {
-    if constexpr (Bytes == 8) {
-        return max(vector[0], vector[1]);
-    } else {
-        Vector<float, Bytes / 2> halves[2];
-        __builtin_memcpy(halves, &vector, Bytes);
-        return largest_lane<Bytes / 2>(max(halves[0], halves[1]));
-    }
-}
-
-INLINE Doubt weigh(const Judge& judge, Floats size, Floats peak) {
-    const unsigned faint = lanes_below(size, peak * judge.faint), live = lanes_below(Floats{}, peak);
-    const int count = __builtin_popcount(faint);
-    const bool most = (2 * count > __builtin_popcount(live)) & (count > 2);
-    return {nullptr, nullptr, 0, faint, lanes_below(size, peak * judge.lost), most};
-}
+// So few channels cannot speak for one another, so there a faint result counts as lost.
+INLINE float lost_share(const Judge& judge, int lanes) { return lanes < 4 ? judge.faint : judge.lost; }
 
 // Goes through a line that may have doubtful results, one by one.
 __attribute__((noinline)) void report(const Sweep& s, char* values, const Floats* sizes, int count, int lanes) {
     const Floats peak = sizes[count], limits = peak * s.judge->faint;
+    const int live = __builtin_popcount(lanes_below(Floats{}, peak));
     for (int j = 0; j < count; j++) {
-        Doubt doubt = weigh(*s.judge, sizes[j], peak);
-        doubt.results = element(values, j * s.values.step), doubt.limits = (const float*)&limits, doubt.lanes = lanes;
-        if (doubt.is_faint || doubt.lost) s.judge->hear(s.judge->hearer, &doubt);
+        const unsigned faint = lanes_below(sizes[j], limits);
+        const unsigned lost = lanes_below(sizes[j], peak * lost_share(*s.judge, lanes));
+        const bool most = __builtin_popcount(faint) > max(live / 2, 2);
+        const Doubt doubt{element(values, j * s.values.step), (const float*)&limits, lanes, faint, lost, most};
+        if (most || lost) s.judge->hear(s.judge->hearer, &doubt);
     }
 }
 
-template <int N, int K, bool IsLast>
+template <int N, int K, bool IsLast, bool Suspects = false>
 INLINE float contract_lines(const Sweep* sweep) {
     constexpr int PAIRED = paired(N);
     const Sweep s = *sweep;
@@ -193,9 +165,10 @@ INLINE float contract_lines(const Sweep* sweep) {
         if (!IsLast) return;
         const float* peaks = s.peaks + (inner * share >> 16) * pitch + channel;  // a division would cost too much
         const Floats peak = lanes == L ? load(peaks) : load_first(peaks, lanes);
-        highest = larger(highest, peak), suspect = least < peak * judge.faint ? larger(suspect, peak) : suspect;
-        const Doubt doubt = weigh(judge, least, peak);
-        if (__builtin_expect(doubt.is_faint | doubt.lost, 0)) {
+        highest = larger(highest, peak);
+        if (Suspects) suspect = least < peak * judge.faint ? larger(suspect, peak) : suspect;
+        const int faint = __builtin_popcount(lanes_below(least, peak * judge.faint));
+        if (__builtin_expect(faint > 2 || lanes_below(least, peak * lost_share(judge, lanes)), 0)) {
             Floats spilled[K + 1];
             UNROLL for (int j = 0; j < K; j++) spilled[j] = sizes[j];
             spilled[K] = peak;
@@ -203,12 +176,13 @@ INLINE float contract_lines(const Sweep* sweep) {
         }
     });
     if (!IsLast) return 0;
-    return lanes_below(highest, broadcast(1e33f)) == (1u << L) - 1 ? largest_lane(suspect) : INF;
+    return lanes_below(highest, broadcast(1e33f)) == (1u << L) - 1 ? largest_lane<float>(suspect) : INF;
 }
 
 template <int N, int K>
 float contract(const Sweep* sweep) {
-    return sweep->judge ? contract_lines<N, K, true>(sweep) : contract_lines<N, K, false>(sweep);
+    if (!sweep->judge) return contract_lines<N, K, false>(sweep);
+    return sweep->judge->suspects ? contract_lines<N, K, true, true>(sweep) : contract_lines<N, K, true>(sweep);
 }
 
 bool is_blank(const float* values, Index count) {

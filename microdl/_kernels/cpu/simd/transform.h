@@ -21,6 +21,7 @@ struct Doubt {
 
 struct Judge {
     float faint, lost;  // as shares of that product
+    bool suspects;  // whether it wants the largest peak that has a faint result
     void (*hear)(void* hearer, const Doubt*);
     void* hearer;
 };
@@ -45,8 +46,8 @@ struct Transforms {
     void (*interpolate[MAX_POINTS + 1])(const Sweep*);
     // [n][k]: from k taps, or k upstream gradients, to points.
     void (*evaluate[MAX_POINTS + 1][MAX_POINTS + 1])(const Sweep*);
-    // [n][k]: its transpose, from points to k outputs or k taps' gradients. With a judge, it returns the
-    // largest peak that has a faint result, or infinity if any peak is NaN or may overflow.
+    // [n][k]: its transpose, from points to k outputs or k taps' gradients. With a judge, it returns
+    // infinity if any peak is NaN or may overflow, and otherwise what the judge `suspects`, or zero.
     float (*contract[MAX_POINTS + 1][MAX_POINTS + 1])(const Sweep*);
 
     bool (*is_blank)(const float* values, Index count);  // whether all are zero

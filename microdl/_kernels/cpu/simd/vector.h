@@ -9,6 +9,7 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#define LAMBDA __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 
 namespace ISA {
@@ -92,16 +93,22 @@ template <class V, class Indices>
 INLINE V permute(V vector, Indices indices) { return __builtin_shuffle(vector, indices); }
 #endif
 
-// The sum of the lanes, by halves.
-template <class T, int Bytes = VECTOR_BYTES>
-INLINE T sum_lanes(Vector<T, Bytes> vector) {
+// Joins the lanes into one, by halves.
+template <class T, int Bytes = VECTOR_BYTES, class Join>
+INLINE T fold_lanes(Vector<T, Bytes> vector, Join join) {
     if constexpr (Bytes == 2 * sizeof(T)) {
-        return vector[0] + vector[1];
+        return join(T(vector[0]), T(vector[1]));
     } else {
         Vector<T, Bytes / 2> halves[2];
         __builtin_memcpy(halves, &vector, Bytes);
-        return sum_lanes<T, Bytes / 2>(halves[0] + halves[1]);
+        return fold_lanes<T, Bytes / 2>(join(halves[0], halves[1]), join);
     }
 }
+
+template <class T>
+INLINE T sum_lanes(Vector<T> vector) { return fold_lanes<T>(vector, [](auto a, auto b) LAMBDA { return a + b; }); }
+
+template <class T>
+INLINE T largest_lane(Vector<T> vector) { return fold_lanes<T>(vector, [](auto a, auto b) LAMBDA { return max(a, b); }); }
 
 }  // namespace ISA

@@ -1,0 +1,193 @@
+"""Each cheaper form of multiplication against plain arithmetic. The matrix unit's run on a model of it."""
+
+import numpy as np
+import pytest
+
+from microdl._kernels.cpu import KERNELS, forms, runtime
+from microdl._kernels.cpu.convolution import PASSES, choices
+from tests.kernels import test_attention
+from tests.kernels.conv_oracle import geometry_of, operands, oracle, random_geometry, relative_error
+from tests.kernels.test_convolution import EXAMPLES, run, start_with
+from tests.kernels.test_product import SIZES, scattered
+from tests.kernels.test_winograd_rounding import LAYERS, readers, region
+
+matmul, linear = KERNELS["matmul"], KERNELS["linear"]
+BOUNDS = {"bfloat16 x3": 1e-6, "bfloat16 x2": 1e-5, "bfloat16 x1": 4e-3, "int16": 5e-4, "int16 vnni": 5e-4}
+WINOGRAD_BOUNDS = dict.fromkeys(BOUNDS, 0.004) | {"bfloat16 x3": 2e-5, "bfloat16 x2": 1e-4}
+PLAIN_LAYERS = [name for name, geometry in LAYERS.items() if geometry.groups == 1]
+
+
+@pytest.fixture(params=BOUNDS)
+def form(request, isa):
+    if (form := forms.available(isa, isa != "amx").get(request.param)) is None:
+        pytest.skip("this processor lacks it")
+    forms.force(form)
+    yield form
+    forms.force(None)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def both_ways(a, b):
+    """The product with a's terms adjacent, as in a forward pass, and with its rows so, as in a weight's gradient."""
+    return matmul(np.ascontiguousarray(a), b), matmul(np.asfortranarray(a), b)
+
+
+def results_in(form, name, arrays, geometry):
+    options = [choice for choice in choices(geometry, 4, name, allowed=(form,)) if choice.form]
+    return [start_with(choice, name, *arrays, geometry)[0] for choice in options]
+
+
+def test_products_agree_with_float64_for_any_sizes_and_strides(form):
+    rng = np.random.default_rng(0)
+    for _ in range(EXAMPLES):
+        runtime.set_num_threads(rng.integers(1, 4))
+        rows, columns, depth = *rng.choice(SIZES, 2), rng.choice([*SIZES, 1100, 3300])
+        a, b, bias = scattered(rng, (rows, depth)), scattered(rng, (depth, columns)), scattered(rng, (columns,))
+        error = abs(linear(a, b.T, bias) - (a.astype(float) @ b + bias))
+        assert (error <= 4 * BOUNDS[form.name] * np.sqrt(a**2 @ b**2 + bias**2 + 0.1)).all(), (rows, depth, columns)
+
+
+def test_a_form_has_the_error_that_the_planner_expects(form):
+    a, b = normal(96, 256), normal(256, 96, seed=1)
+    for actual in both_ways(a, b):
+        assert form.error(256) / 2 <= relative_error(actual, a.astype(float) @ b) <= 1.2 * form.error(256) + 3e-7
+
+
+def test_one_piece_is_the_product_of_the_nearest_bfloat16s(isa):
+    def nearest(array):
+        fraction, exponent = np.frexp(array.astype(float))
+        return np.ldexp(np.trunc(fraction * 256 + np.sign(fraction) / 2), exponent - 8)
+
+    a, b = normal(50, 70), normal(70, 45, seed=1)
+    forms.force(forms.available(isa, isa != "amx")["bfloat16 x1"])
+    try:
+        assert relative_error(matmul(a, b), nearest(a) @ nearest(b)) < 3e-7
+    finally:
+        forms.force(None)
+
+
+def test_three_pieces_times_the_identity_are_exact_at_any_size(isa):
+    a = normal(70, 48) * np.float32(10) ** np.random.default_rng(1).integers(-9, 9, (70, 48)).astype(np.float32)
+    a[:5, 3] = 3.4e38, -1e20, 1e-30, 1.3e-38, 0
+    forms.force(forms.available(isa, isa != "amx")["bfloat16 x3"])
+    try:
+        for actual in (*both_ways(a, np.eye(48, dtype=np.float32)), *both_ways(np.eye(70, dtype=np.float32), a)):
+            np.testing.assert_array_equal(actual, a)
+    finally:
+        forms.force(None)
+
+
+@pytest.mark.parametrize("depth", [1, 2, 3, 511, 512, 5000])
+@pytest.mark.parametrize("value", [1, -0.999, 32767.4, 1e-17, 3e14, 1e17])
+def test_no_sum_overflows_when_all_its_terms_agree(form, depth, value):
+    a, b = np.full((30, depth), value, np.float32), np.full((depth, 40), value, np.float32)
+    for actual in both_ways(a, b):
+        np.testing.assert_allclose(actual, a.astype(float) @ b, rtol=max(2 * BOUNDS[form.name], 2e-5))
+
+
+@pytest.mark.parametrize("value", [0, 1e-30, 1e30, np.inf, np.nan])
+def test_an_odd_row_or_column_gives_what_float32_does_and_spoils_no_other(form, value):
+    a, b = normal(40, 64), normal(64, 100, seed=1)
+    with np.errstate(all="ignore"):
+        a[7] *= np.float32(value)
+        a[20, 5] = b[9, 3] = value
+        expected, sizes = a.astype(float) @ b, np.sqrt(a.astype(float) ** 2 @ b.astype(float) ** 2)
+        finite = np.isfinite(expected.astype(np.float32))
+        for actual in both_ways(a, b):
+            np.testing.assert_array_equal(actual[~finite], expected.astype(np.float32)[~finite])
+            assert (abs(actual - expected) <= 4 * BOUNDS[form.name] * sizes)[finite].all()
+
+
+@pytest.mark.parametrize("size", [30, 300, 3e3, 1e6])
+@pytest.mark.parametrize("case", ["channels", "one row", "one column", "no data"])
+def test_badly_scaled_operands_keep_the_bound(form, case, size):
+    a, b = normal(60, 128), normal(128, 48, seed=1)
+    if case == "channels":  # such as features in different units, and weights that undo that
+        a[:, ::9] *= size
+        b[::9] /= size
+    elif case == "one row":
+        a[11, 5], b[5] = size, 1e-9
+    elif case == "one column":
+        a[:, 5], b[5, 11] = 0, size
+    else:
+        a[:, :40], b[:40] = size, 0
+    for actual in both_ways(a, b):
+        assert relative_error(actual, a.astype(float) @ b) < 4e-3
+
+
+def test_an_outlier_does_not_reach_through_a_zero_weight(form):
+    x, weight = normal(40, 64), normal(48, 64, seed=1)
+    x[:, 9], weight[::7, 9] = 1e6, 0
+    assert relative_error(linear(x, weight, None)[:, ::7], x.astype(float) @ weight[::7].T) < 4e-3
+
+
+def test_convolutions_agree_with_the_oracle_on_random_geometries(form):
+    rng, checked = np.random.default_rng(0), 0
+    while checked < 2 * EXAMPLES:
+        geometry = random_geometry(rng)
+        if geometry.groups > 1 or np.prod(geometry.output_shape) < 30:
+            continue
+        arrays = operands(rng, geometry)
+        for name, expected in oracle(*arrays, geometry).items():
+            runtime.set_num_threads(rng.choice([1, 2, 3, 5]))
+            for actual in results_in(form, name, arrays, geometry):
+                assert relative_error(actual, expected) <= WINOGRAD_BOUNDS[form.name], (geometry, name)
+                checked += 1
+
+
+@pytest.mark.parametrize(
+    "geometry",
+    [
+        geometry_of((1, 300, 9, 10), (70, 300, 3, 3), padding=1),  # one block, in slices
+        geometry_of((3, 20, 50, 50), (90, 20, 3, 3), padding=1),  # many blocks
+        geometry_of((2, 33, 30, 30), (40, 33, 3, 3), stride=2, padding=1),  # parts, and phases
+    ],
+)
+def test_wide_and_long_convolutions_agree_with_the_oracle(form, geometry):
+    runtime.set_num_threads(2)
+    arrays = operands(np.random.default_rng(0), geometry)
+    for name, expected in oracle(*arrays, geometry).items():
+        errors = [relative_error(actual, expected) for actual in results_in(form, name, arrays, geometry)]
+        assert max(errors) <= WINOGRAD_BOUNDS[form.name], name
+
+
+@pytest.mark.parametrize("name", PLAIN_LAYERS)
+@pytest.mark.parametrize("no_data", [0, -9999, 1e20])
+def test_a_no_data_region_spoils_nothing_that_does_not_read_it(form, name, no_data):
+    geometry = LAYERS[name]
+    x, weight, grad = operands(np.random.default_rng(0), geometry)
+    x[region(x)] = no_data
+    arrays = x, weight, np.where(readers(x, weight, grad, geometry), 0, grad)
+    expected, squares = oracle(*arrays, geometry), oracle(*(each.astype(float) ** 2 for each in arrays), geometry)
+    for pass_name in PASSES:
+        for actual in results_in(form, pass_name, arrays, geometry):
+            limit = 0.04 if form.error(1) else 1e-3
+            assert (abs(actual - expected[pass_name]) <= limit * np.sqrt(squares[pass_name])).all(), pass_name
+
+
+def test_a_causal_convolution_has_no_gradient_from_the_future(form):
+    geometry = geometry_of((2, 96, 400), (96, 96, 5), padding=2)
+    x, weight, grad = operands(np.random.default_rng(0), geometry)
+    weight[..., 3:], grad[..., 201:] = 0, 0
+    gradient = run("input_grad", x, weight, grad, geometry)
+    assert gradient[..., :201].all()
+    assert not gradient[..., 201:].any()
+
+
+@pytest.mark.parametrize(("features", "outputs", "causal"), [(64, 64, False), (100, 21, True), (3, 90, False)])
+def test_attention_agrees_with_float64(form, features, outputs, causal):
+    shapes = (150, outputs), (150, features), (131, features), (131, outputs)
+    arguments = *(normal(2, *shape, seed=seed) for seed, shape in enumerate(shapes)), None, causal, features**-0.5
+    for actual, expected in zip(test_attention.both_passes(*arguments), test_attention.oracle(*arguments), strict=True):
+        assert form.error(3) / 4 <= relative_error(actual, expected) <= 2 * BOUNDS[form.name]
+
+
+def test_attention_does_not_feel_an_outlier_in_the_future(form):
+    query, key, value = (normal(100, 64, seed=seed) for seed in range(3))
+    arguments = query, key, value, None, True, 0.125
+    expected = test_attention.oracle(value, *arguments)[0]
+    value[37] = 1e9
+    assert relative_error(KERNELS["attention"](*arguments)[0][:37], expected[:37]) < 4e-3
