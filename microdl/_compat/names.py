@@ -83,7 +83,8 @@ _ADDED: dict[str, dict[Any, str]] = {
         "_compat.files": "save load",
         "_compat.small": (
             "__version__=torch_version _assert _assert_async _check get_default_device set_default_device "
-            "set_default_tensor_type scalar_tensor asarray frombuffer UntypedStorage _sample_dirichlet"
+            "set_default_tensor_type scalar_tensor asarray frombuffer UntypedStorage _sample_dirichlet "
+            "is_autocast_cpu_enabled get_autocast_cpu_dtype get_autocast_gpu_dtype"
         ),
         "": "ger=outer spmm=mm swapdims=transpose " + " ".join(f"{each}_=Tensor.{each}_" for each in _IN_PLACE.split()),
         "nn.functional": (
@@ -92,7 +93,6 @@ _ADDED: dict[str, dict[Any, str]] = {
         ),
         "_errors": "OutOfMemoryError",
         _torch: "torch",
-        "_compat.small": "is_autocast_cpu_enabled get_autocast_cpu_dtype get_autocast_gpu_dtype",
         AbsentType: (
             "complex32 complex64 complex128 cfloat cdouble uint16 uint32 uint64 qint8 qint32 quint8 float8_e4m3fn "
             "float8_e5m2"
