@@ -33,6 +33,7 @@ cdef struct Strip:  # tiles that follow one another along the width, each `advan
 cdef class Transformer:
     cdef const void* table
     cdef Index lanes, channels, tiles, peaks_at, scratch_bytes
+    cdef unsigned long long sampled
 
     cdef void expand(self, const Strip* strip, char* scratch) noexcept nogil
     cdef float contract(self, const Strip* strip, const Judge* judge, char* scratch) noexcept nogil

@@ -21,6 +21,7 @@ cdef extern from "simd/transform.h" nogil:
         float* peaks
         const Judge* judge
         Index tile_lines
+        unsigned long long sampled
 
     ctypedef void (*Expand)(const Sweep*) noexcept nogil
     ctypedef float (*Contract)(const Sweep*) noexcept nogil
@@ -51,6 +52,9 @@ cdef class Transformer:
         column = depth.points * height.points * min(self.channels, round_up(most_channels, self.lanes)) * ITEM
         self.tiles = max(1, (STRIP_BYTES // column - width.taps + 1) // width.outputs)
         columns = self.tiles * width.outputs + width.taps
+        # What is large at a point is about as large at its negative, so along each axis one of each pair will do.
+        depths, heights = [{*range(0, tiling.points, 2), tiling.points - 1} for tiling in tilings[:2]]
+        self.sampled = sum([2 ** (depth * tilings[1].points + height) for depth in depths for height in heights])
         self.peaks_at = 2 * depth.points * height.points * columns * self.channels * ITEM
         self.scratch_bytes = self.peaks_at + self.tiles * self.channels * ITEM
 
@@ -84,7 +88,7 @@ cdef class Transformer:
         while channel < strip.channels:
             last = describe(self, strip, channel, sweeps, scratch)
             memset(peaks, 0, strip.tiles * sweeps[2].channels * ITEM)
-            sweeps[2].peaks = sweeps[last].peaks = peaks
+            sweeps[2].peaks, sweeps[2].sampled, sweeps[last].peaks = peaks, self.sampled, peaks
             sweeps[last].judge, sweeps[last].tile_lines = judge, strip.windows[2].size
             for axis in reversed(range(last, 3)):
                 found = table.contract[strip.windows[axis].points][strip.windows[axis].size](&sweeps[axis])
@@ -113,22 +117,22 @@ cdef int describe(Transformer owner, const Strip* strip, Index channel, Sweep* s
     sweeps[2] = Sweep(
         Lines(near, cell, row, strip.advance * cell),
         Lines(strip.points + channel * ITEM, strip.point_step, width.points * strip.point_step, strip.tile_step),
-        depth.points * height.points, strip.tiles, padded, 0, width.size, NULL, NULL, NULL, 0,
+        depth.points * height.points, strip.tiles, padded, 0, width.size, NULL, NULL, NULL, 0, 0,
     )
     if depth.points == 1:
         sweeps[1] = Sweep(
             Lines(values, height.step, 0, width.step), Lines(inside, row, plane, cell),
-            1, columns, channels, height.first, height.last if depth.first < depth.last else 0, bias, NULL, NULL, 0,
+            1, columns, channels, height.first, height.last if depth.first < depth.last else 0, bias, NULL, NULL, 0, 0,
         )
         return 1
     sweeps[1] = Sweep(
         Lines(far, row, plane, cell), Lines(inside, row, plane, cell),
-        depth.points, columns, padded, height.first, height.last, NULL, NULL, NULL, 0,
+        depth.points, columns, padded, height.first, height.last, NULL, NULL, NULL, 0, 0,
     )
     sweeps[0] = Sweep(
         Lines(values + height.first * height.step, depth.step, height.step, width.step),
         Lines(far + height.first * row, plane, row, cell),
-        height.last - height.first, columns, channels, depth.first, depth.last, bias, NULL, NULL, 0,
+        height.last - height.first, columns, channels, depth.first, depth.last, bias, NULL, NULL, 0, 0,
     )
     return 0
 

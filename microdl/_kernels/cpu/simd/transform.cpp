@@ -64,7 +64,7 @@ struct Sum {
 
 INLINE float* element(char* line, Index offset) { return (float*)(line + offset); }
 
-// Calls `transform(values, points, inner, channel, lanes, whole)` for each vector of each line.
+// Calls `transform(values, points, outer, inner, channel, lanes, whole)` for each vector of each line.
 template <int K, class Transform>
 INLINE void for_each_vector(const Sweep& s, Transform transform) {
     const auto lines = [&](bool whole, Index start, Index stop, int lanes) LAMBDA {
@@ -73,7 +73,7 @@ INLINE void for_each_vector(const Sweep& s, Transform transform) {
             char* points = s.points.data + i * s.points.outer_step;
             for (Index j = 0; j < s.inner; j++, values += s.values.inner_step, points += s.points.inner_step)
                 for (Index channel = start; channel < stop; channel += L)
-                    transform(values + channel * 4, points + channel * 4, j, channel, lanes, whole);
+                    transform(values + channel * 4, points + channel * 4, i, j, channel, lanes, whole);
         }
     };
     const Index full = s.channels / L * L;
@@ -93,7 +93,7 @@ void expand(const Sweep* sweep) {
     constexpr int PAIRED = paired(N);
     const Sweep s = *sweep;
     const unsigned exists = existing(s);
-    for_each_vector<K>(s, [&](char* values, char* points, Index, Index, int lanes, bool whole) LAMBDA {
+    for_each_vector<K>(s, [&](char* values, char* points, Index, Index, Index, int lanes, bool whole) LAMBDA {
         Floats x[K];
         UNROLL for (int j = 0; j < K; j++) {
             const float* value = element(values, j * s.values.step);
@@ -137,13 +137,14 @@ INLINE float contract_lines(const Sweep* sweep) {
     const unsigned exists = existing(s);
     const Index pitch = (s.channels + L - 1) / L * L, share = IsLast ? (1 << 16) / s.tile_lines + 1 : 0;
     Floats highest{}, suspect{};
-    for_each_vector<K>(s, [&](char* values, char* points, Index inner, Index channel, int lanes, bool whole) LAMBDA {
+    for_each_vector<K>(s, [&](char* values, char* points, Index outer, Index inner, Index channel, int lanes,
+                              bool whole) LAMBDA {
         Floats x[N], sizes[K], least = broadcast(INF);
         UNROLL for (int i = 0; i < N; i++) x[i] = load(element(points, i * s.points.step));
-        if (!IsLast && s.peaks) {
+        if (!IsLast && s.sampled >> outer & 1) {
             float* peaks = s.peaks + inner * pitch + channel;
-            Floats peak = abs(x[0]);
-            UNROLL for (int i = 1; i < N; i++) peak = larger(peak, abs(x[i]));
+            Floats peak = abs(x[N - 1]);
+            UNROLL for (int i = 0; i < N - 1; i += 2) peak = larger(peak, abs(x[i]));
             store(peaks, larger(peak, load(peaks)));
         }
         UNROLL for (int i = 0; i < PAIRED; i += 2) {

@@ -37,6 +37,7 @@ struct Sweep {
     float* peaks;
     const Judge* judge;
     Index tile_lines;
+    unsigned long long sampled;  // a bit for each outer line whose points count toward the peaks
 };
 
 // F(m, r) makes m outputs of a filter with r taps from n = m + r - 1 products, one at each of n points.
