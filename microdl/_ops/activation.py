@@ -6,11 +6,12 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from microdl._engine import is_tensor, pointwise
+from microdl._engine import fused, is_tensor, pointwise
+from microdl._engine.strides import following
 from microdl._errors import ShapeError
 from microdl._kernels.backend import scipy_for
 from microdl._ops.compare import where
-from microdl._ops.conventions import unary
+from microdl._ops.conventions import same_shape, unary
 from microdl._ops.gates import Gate, follows_norm
 from microdl._ops.transcendental import sigmoid, tanh
 
@@ -116,6 +117,19 @@ def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace
     if is_tensor(input) and not input.is_floating_point():
         return (input.clamp_ if inplace else input.clamp)(int(min_val), int(max_val))
     return _hardtanh(input, inplace, True, min_val, max_val)
+
+
+@fused(
+    "huber",
+    same_shape,
+    floating=True,
+    strides=following,
+    error=lambda g, error, delta: g * hardtanh(error, -delta, delta),
+)
+def huber(error: Tensor, delta: float) -> Tensor:
+    """Half the square of `error` up to a size of `delta`, and a straight line beyond: the integral of `hardtanh`."""
+    slope = hardtanh(error, -delta, delta)
+    return slope * (error - 0.5 * slope)
 
 
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:

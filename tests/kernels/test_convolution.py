@@ -97,6 +97,17 @@ def test_depthwise_agrees_with_the_oracle_for_every_compiled_shape(isa):
             assert max(errors) < 1e-6, (geometry, pass_name)
 
 
+@pytest.mark.parametrize(("groups", "inputs", "outputs"), [(37, 8, 8), (19, 15, 30), (4, 70, 9), (67, 4, 3)])
+@pytest.mark.parametrize(("size", "stride", "threads"), [(3, 1, 5), (21, 1, 2), (20, 2, 1)])
+def test_many_groups_agree_with_the_oracle_when_loaded_in_bundles(groups, inputs, outputs, size, stride, threads, isa):
+    runtime.set_num_threads(threads)
+    geometry = geometry_of((2, groups * inputs, size, size), (groups * outputs, inputs, 3, 3), stride, 1, groups=groups)
+    arrays = operands(np.random.default_rng(0), geometry)
+    for name, expected in oracle(*arrays, geometry).items():
+        for choice in choices(geometry, 4, name):
+            assert relative_error(start_with(choice, name, *arrays, geometry)[0], expected) < 2e-5, choice
+
+
 @pytest.mark.parametrize(("inputs", "outputs", "stride"), [(257, 530, 1), (531, 300, 2), (800, 261, 1)])
 def test_one_small_image_with_many_channels_agrees_with_the_oracle(inputs, outputs, stride, isa):
     runtime.set_num_threads(2)

@@ -1,7 +1,8 @@
-"""Sines and powers, over the whole of float32."""
+"""The elementary functions, over the whole of float32."""
 
 import numpy as np
 import pytest
+from scipy import special
 
 from microdl._kernels.cpu import KERNELS
 
@@ -33,3 +34,27 @@ def test_powers_agree_with_float64(isa):
     with np.errstate(all="ignore"):
         for x, y in ((bases, exponents), (-bases, exponents.round()), (EDGES[:, None], EDGES), (EDGES, 5), (2, EDGES)):
             assert_close(KERNELS["pow"](x, y), np.power(np.float64(x), np.float64(y)))
+
+
+def spread(rng, decades):
+    return np.concatenate([EDGES, rng.standard_normal(20_000) * 10 ** rng.uniform(*decades, 20_000)]).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("name", "function"), [("atan", np.arctan), ("erf", special.erf), ("expm1", np.expm1), ("log1p", np.log1p)]
+)
+@pytest.mark.parametrize("decades", [(-40, 37), (-1, 1)])
+def test_functions_of_one_number_keep_their_relative_accuracy(isa, name, function, decades):
+    x = spread(np.random.default_rng(0), decades)
+    with np.errstate(all="ignore"):
+        assert_close(KERNELS[name](x), function(x.astype(float)))
+
+
+@pytest.mark.parametrize(("name", "function"), [("atan2", np.arctan2), ("remainder", np.remainder)])
+@pytest.mark.parametrize("decades", [(-40, 37), (-5, 5), (0, 0.5)])
+def test_functions_of_two_numbers_agree_with_float64(isa, name, function, decades):
+    rng = np.random.default_rng(0)
+    x, y = spread(rng, decades), spread(rng, decades)
+    with np.errstate(all="ignore"):
+        for left, right in ((x, y), (x.round(), y.round()), (EDGES[:, None], EDGES), (x, 3)):
+            assert_close(KERNELS[name](left, right), function(np.float64(left), np.float64(right)))

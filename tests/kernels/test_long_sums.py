@@ -4,6 +4,7 @@ import pytest
 
 import microdl
 import microdl.nn.functional as F
+from microdl._kernels.cpu import KERNELS
 
 SIDE = 512
 COUNT = SIDE * SIDE
@@ -49,3 +50,13 @@ def test_crowded_and_quiet_slots_are_both_added_to():
     index = microdl.cat([microdl.randint(3, (600,)) * 2, microdl.tensor([1, 1, 5])])
     x, values = microdl.randn(2, 7, 1030), microdl.randn(2, 603, 1030)
     assert (x.index_add(1, index, values) - x.double().index_add(1, index, values.double())).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1)])
+@pytest.mark.parametrize("axis", range(4))
+@pytest.mark.parametrize("count", [2, 7])
+def test_a_large_sum_of_a_few_terms_each(order, axis, count):
+    shape = [count if each == axis else 17 for each in range(4)]
+    x = np.random.default_rng(0).standard_normal([shape[each] for each in order], np.float32)
+    x = x.transpose(np.argsort(order))
+    np.testing.assert_allclose(KERNELS["sum"](x, (axis,), False), x.sum(axis, float), atol=2e-6)

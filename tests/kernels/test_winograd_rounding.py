@@ -15,6 +15,7 @@ LAYERS = {
     "stem": geometry_of((1, 3, 40, 44), (32, 3, 7, 7), stride=2, padding=3),
     "few filters": geometry_of((2, 16, 18, 18), (2, 16, 3, 3)),
     "dilated and grouped": geometry_of((1, 32, 24, 24), (32, 16, 3, 3), padding=2, dilation=2, groups=2),
+    "bundled groups": geometry_of((1, 160, 12, 14), (160, 16, 3, 3), padding=1, groups=10),
     "1-D": geometry_of((2, 32, 200), (32, 32, 5), padding=2),
     "3-D": geometry_of((1, 16, 9, 10, 12), (16, 16, 3, 3, 3), padding=1),
 }

@@ -35,6 +35,14 @@ def zoomed(x, factor, order):
     return scipy.ndimage.zoom(x, (1, 1, *[factor] * (x.ndim - 2)), order=order, mode="nearest", grid_mode=True)
 
 
+def sampled(images, grids):
+    places = (np.moveaxis(grids, -1, 1)[:, ::-1] + 1) / 2 * (np.reshape(images.shape[2:], (2, 1, 1)) - 1)
+    return np.array([
+        [scipy.ndimage.map_coordinates(plane, where, order=1, mode="nearest") for plane in image]
+        for image, where in zip(images, places, strict=True)
+    ])  # fmt: skip
+
+
 def smoothed_loss(scores):
     logs, weights = np.moveaxis(special.log_softmax(scores, 1), 1, -1)[LABELS >= 0], np.array(CLASS_WEIGHTS)
     labels = LABELS[LABELS >= 0]
@@ -83,6 +91,8 @@ LAYERS = [
         lambda q, k, v, mask: special.softmax(q @ k.swapaxes(-1, -2) / 2 + mask, -1) @ v,
         (2, 3, 4), (2, 5, 4), (2, 5, 2), (3, 5), in_pytorch=False,
     ),
+    functional("huber_loss", lambda x, y: special.huber(0.7, x - y), IMAGES, IMAGES, reduction="none", delta=0.7),
+    functional("grid_sample", sampled, (2, 3, 4, 5), (2, 2, 3, 2), padding_mode="border", align_corners=True),
     function("softmax", lambda x: special.softmax(x, 1), IMAGES, dim=1),
     function("log_softmax", lambda x: special.log_softmax(x, -1), IMAGES, dim=-1),
     Case(

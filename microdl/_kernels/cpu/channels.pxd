@@ -22,6 +22,7 @@ cdef extern from "simd/channels.h" nogil:
     struct Gate:
         const char* name
         StretchFunction gradient_sums, gradient
+        bint is_costly
 
     struct ChannelKernels:
         StretchFunction total, moments, normalize
@@ -42,7 +43,7 @@ cdef class Passes(Job):
     cdef bint summing
 
     cdef int prepare(self, cnp.ndarray x, Index samples, Index channels) except -1
-    cdef int run(self, StretchFunction function, cnp.ndarray out) except -1
+    cdef int run(self, StretchFunction function, cnp.ndarray out, bint summing=*) except -1
 
     cdef inline float* row(self, Index sample, int coefficient) noexcept nogil:
         return self.coefficients + (sample * COEFFICIENTS + coefficient) * self.channels

@@ -53,11 +53,11 @@ cdef class Passes(Job):
         memset(self.coefficients, 0, samples * COEFFICIENTS * channels * ITEM)
         return 0
 
-    cdef int run(self, StretchFunction function, cnp.ndarray out) except -1:
-        """Writes `out`, or if that is None leaves the sums."""
+    cdef int run(self, StretchFunction function, cnp.ndarray out, bint summing=False) except -1:
+        """Writes `out`. If that is None, or the function is `summing` too, it leaves the sums."""
         cdef Index sample, other, channel, size = self.samples * self.pixels * self.channels
         cdef double* total
-        self.function, self.summing = function, out is None
+        self.function, self.summing = function, summing or out is None
         self.stretch.out = floats(out)
         self.launch(self.samples * self.stretches, threads_for(size), (COEFFICIENTS + 2) * self.stretch.period * ITEM)
         for sample in range(self.samples if self.summing else 0):
@@ -112,14 +112,19 @@ def sum(x, tuple axes, bint keepdim, factor=None):
         else:
             samples *= array.shape[axis]
     cdef bint brief = samples > 1 and pixels * channels < 8 * PERIOD  # too little for a task
-    if pixels < 8 or (brief and channels > 1):
+    cdef bint few = 1 < pixels < 8 and factor is None and samples * channels >= 32 * PERIOD  # as after `repeat`
+    if not few and (pixels < 8 or (brief and channels > 1)):
         return NotImplemented
 
     shape = [1 if axis in axes else array.shape[axis] for axis in range(array.ndim)]
     cdef cnp.ndarray result = empty_floats(shape, order), other = None if factor is None else dense(factor, order)
     cdef Passes passes = Passes.__new__(Passes)
     array = dense(array, order)
-    if brief:
+    if few:
+        terms, total = array.ravel("K").reshape(samples, pixels, channels), result.ravel("K").reshape(samples, channels)
+        for pixel in range(1, pixels):
+            POINTWISE["add"](total if pixel > 1 else terms[:, 0], terms[:, pixel], out=total)
+    elif brief:
         sum_rows(array, other, result)
     else:
         passes.prepare(array, samples, channels)

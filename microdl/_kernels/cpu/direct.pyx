@@ -96,6 +96,9 @@ cdef class Direct(Plan):
         axes = (correlation.batch_axis, *correlation.axes)
         self.in_place = not (self.lanewise or any([axis.meets_padding for axis in axes]))
         self.in_place &= not (for_weight and is_crowded(pitch))
+        if not (self.lanewise or self.in_place):
+            self.bundle_groups(256)
+            pitch = self.bundle * self.inputs * item
         self.lay_out_slab(axes, self.choose_box(axes, spread(pitch)), spread(pitch))
 
         cdef Index terms = self.taps * self.inputs
@@ -121,7 +124,7 @@ cdef class Direct(Plan):
         """The positions of a block along each axis."""
         sizes = [axis.positions for axis in axes]
         cdef Index i, cells, pixels = sizes[0] * sizes[1] * sizes[2] * sizes[3], wanted = MOST_PIXELS * self.fold
-        if pixels <= 2 * MOST_PIXELS and self.panels >= 4 * self.threads:
+        if pixels <= 2 * MOST_PIXELS and self.panels >= 4 * self.threads and self.bundle == self.groups:
             return sizes  # the threads can share out the panels, whose filters then never leave the cache
         if self.for_weight and pitch > 64 and not self.lanewise:
             wanted //= 2  # a line of the slab and one of the target, for each pixel, stay in the first-level cache
@@ -174,12 +177,13 @@ cdef class Direct(Plan):
     cdef void load(self, const Work* work, Index part) noexcept nogil:
         cdef Index[4] corner
         self.locate(work.block, corner)
-        self.gather(0, corner, work.source, work.loaded)
+        self.gather(0, corner, work.source + work.first_group * self.inputs * self.item, work.loaded, work.groups)
 
-    cdef void gather(self, int level, const Index* corner, char* source, char* slab) noexcept nogil:
+    cdef void gather(self, int level, const Index* corner, char* source, char* slab, Index groups) noexcept nogil:
         """Fills the slab along one axis and those inside it."""
         cdef const Axis* axis = &self.axes[level]
         cdef Index step = self.slab_steps[level], count = axis.adjacent, cell = 0, start, first, last, i
+        cdef char* inner
         while cell < axis.cells:
             start = corner[level] * axis.source_stride + axis.shifts[cell]
             first, last = min(max(-start, 0), count), min(max(axis.source_size - start, 0), count)
@@ -187,22 +191,24 @@ cdef class Direct(Plan):
                 memset(slab, 0, first * step)
             if level < 3:
                 for i in range(first, last):
-                    self.gather(level + 1, corner, source + (start + i) * self.source_steps[level], slab + i * step)
+                    inner = source + (start + i) * self.source_steps[level]
+                    self.gather(level + 1, corner, inner, slab + i * step, groups)
             elif first < last:
-                self.copy_pixels(source + (start + first) * self.source_steps[3], slab + first * step, last - first)
+                inner = source + (start + first) * self.source_steps[3]
+                self.copy_pixels(inner, slab + first * step, last - first, groups)
             if last < count:
                 memset(slab + last * step, 0, (count - last) * step)
             cell, slab = cell + count, slab + count * step
 
-    cdef void copy_pixels(self, char* source, char* slab, Index count) noexcept nogil:
+    cdef void copy_pixels(self, char* source, char* slab, Index count, Index groups) noexcept nogil:
         cdef Matrix plain = Matrix(source, self.source_steps[3], self.item)
         cdef Matrix padded = Matrix(slab, self.slab_steps[3], self.item)
         if self.lanewise and self.inputs * self.outputs > 1:
             self.kernels.pick(&plain, &padded, count, self.picks, self.inputs * self.lane_bytes // self.item)
-        elif plain.row_step == padded.row_step:
+        elif plain.row_step == padded.row_step and groups == self.groups:
             memcpy(slab, source, count * plain.row_step)
         else:
-            self.kernels.copy(&plain, &padded, count, self.groups * self.inputs, False)
+            self.kernels.copy(&plain, &padded, count, groups * self.inputs, False)
 
     cdef bint find_piece(self, Piece* piece, const Index* corner, Index index, Panel panel) noexcept nogil:
         """Describes a phase of the block at `corner`, and returns whether it has any pixels."""
@@ -276,6 +282,7 @@ cdef class Direct(Plan):
             if not self.find_piece(&piece, corner, phase, work.panel):
                 continue
             p.a, p.columns = (work.source if self.in_place else work.loaded) + piece.slab, piece.columns
+            p.a -= work.first_group * self.inputs * self.item
             if self.for_weight:
                 p.b, p.c = work.target + piece.target, work.filters + piece.filters
                 if self.needs_packing(&piece):

@@ -123,12 +123,15 @@ cdef class Norm(Passes):
         cdef cnp.ndarray g = dense(upstream, PIXELS), x_grad = None, weight_grad = None, bias_grad = None
         self.use(mean, variance)
         self.stretch.g, self.stretch.options = floats(g), (*gate, 0, 0)[:2]
+        if needs[0] == 0 or passes.is_costly:
+            x_grad = g if g is not upstream or (overwrite and is_writable(g)) else empty_floats(shape_of(g), PIXELS)
         if measured or needs != (0,):
-            self.run(passes.gradient_sums, None)
+            self.run(passes.gradient_sums, x_grad, True)
             self.settle(measured)
             weight_grad, bias_grad = self.over_samples(1), self.over_samples(0)
+            if passes.is_costly:  # it has left the gradient before the activation
+                passes, self.stretch.g = self.kernels.gates, floats(x_grad)
         if needs[0] == 0:
-            x_grad = g if g is not upstream or (overwrite and is_writable(g)) else empty_floats(shape_of(g), PIXELS)
             self.run(passes.gradient, x_grad)
         return x_grad, weight_grad, bias_grad
 

@@ -13,6 +13,7 @@ cdef struct Work:  # what a step of an algorithm works on
     char* bias  # (groups * outputs,) or NULL
     Index block
     Panel panel
+    Index first_group, groups  # those that the block is loaded for
     Index first_input, inputs  # the group's source channels, or a slice of them
     Index part, parts  # this thread's turn, when several round the source
     char* loaded  # the block's source, as `load` leaves it
@@ -53,7 +54,7 @@ cdef class Plan:
     cdef bint is_backward, for_weight
     cdef Index item, batch, groups, inputs, outputs, taps
     cdef Index[4] source_steps, target_steps, tap_steps
-    cdef Index width, span, panels, blocks, lead, load_parts, slice_inputs, round_blocks
+    cdef Index width, span, panels, bundle, blocks, lead, load_parts, slice_inputs, round_blocks
     cdef Index loaded_bytes, filter_bytes, scratch_bytes
     cdef list tables
     cdef Form form
@@ -62,6 +63,7 @@ cdef class Plan:
     cdef Index a_bytes, b_bytes, a_at, b_at, spare_at
 
     cdef char* keep(self, values, dtype) except NULL
+    cdef void bundle_groups(self, Index most_channels) noexcept
     cdef Panel panel(self, Index index) noexcept nogil
     cdef void look_ahead(self, const Work* work, Ahead* ahead) noexcept nogil
     cdef void move_filters(self, const Work* work, Index first, Index count, Packing packed, Move move) noexcept nogil

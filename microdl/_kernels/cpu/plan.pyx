@@ -39,7 +39,7 @@ cdef class Plan:
     def __init__(self, correlation, Index item, int threads, bint for_weight, bint across_groups=False):
         self.kernels, self.item, self.threads, self.for_weight = kernels_for(item), item, threads, for_weight
         self.batch, axes, self.groups, self.inputs, self.outputs, self.is_backward = correlation
-        self.taps, self.slice_inputs, self.tables = correlation.taps, self.inputs, []
+        self.taps, self.slice_inputs, self.bundle, self.tables = correlation.taps, self.inputs, self.groups, []
         self.source_steps[3], self.target_steps[3] = self.groups * self.inputs * item, self.groups * self.outputs * item
         self.tap_steps[3] = 1
         self.round_blocks = 256  # summed in a row, on average: it bounds a weight gradient's rounding error
@@ -110,6 +110,11 @@ cdef class Plan:
         cdef cnp.ndarray table = np.array(values, dtype)
         self.tables.append(table)
         return table.data
+
+    cdef void bundle_groups(self, Index most_channels) noexcept:
+        """With more channels than that, has each block loaded for a `bundle` of groups at a time, to stay in cache."""
+        if self.groups * self.inputs > most_channels:
+            self.bundle = ceil_div(self.groups, ceil_div(self.groups, max(4 * self.kernels.lanes // self.inputs, 1)))
 
     cdef Panel panel(self, Index index) noexcept nogil:
         cdef Index per_span = ceil_div(self.span, self.width), first = index % per_span * self.width

@@ -22,7 +22,7 @@ cdef Index SUMS_BYTES = 1 << 26  # the most memory spent on giving threads weigh
 
 def correlate(Plan plan not None, source, weight, cnp.ndarray bias, target, review=None):
     """Writes the target. Returns False if a non-finite value may have spread too far."""
-    cdef Pass job = (ByPanels if plan.blocks == 1 else ByBlocks)(plan, source, target, weight, review)
+    cdef Pass job = (ByPanels if is_single(plan) else ByBlocks)(plan, source, target, weight, review)
     if bias is not None:
         job.operands.bias = bias.data
     job.run()
@@ -31,10 +31,14 @@ def correlate(Plan plan not None, source, weight, cnp.ndarray bias, target, revi
 
 def differentiate(Plan plan not None, source, target, weight, bint add, review=None):
     """Writes the weight's gradient, or adds to it. Returns False if a non-finite value may have spread too far."""
-    cdef Pass job = (ByPanels if plan.blocks == 1 else ByShares)(plan, source, target, weight, review)
+    cdef Pass job = (ByPanels if is_single(plan) else ByShares)(plan, source, target, weight, review)
     job.add = add
     job.run()
     return not job.spoilt
+
+
+cdef inline bint is_single(Plan plan) noexcept:
+    return plan.blocks == 1 and plan.bundle == plan.groups
 
 
 ctypedef void (*Stage)(Pass, Work*, Index index) noexcept nogil
@@ -52,7 +56,7 @@ cdef class Pass(Job):
     def __cinit__(self, Plan plan, cnp.ndarray source, cnp.ndarray target, cnp.ndarray weight, review):
         self.plan, self.operands.inputs, self.operands.review = plan, plan.inputs, <void*>review
         self.operands.source, self.operands.target, self.operands.weight = source.data, target.data, weight.data
-        self.operands.parts = 1
+        self.operands.parts, self.operands.groups = 1, plan.groups
         if plan.form is not None:
             self.engage = plan.form.kernels.engage
 
@@ -147,16 +151,26 @@ cdef class ByPanels(Pass):
 
 
 cdef class OverBlocks(Pass):
-    """A pass whose main task is one of `shares` runs of blocks, and one of `splits` runs of panels."""
+    """A pass whose main task is one of `shares` runs of blocks, and one of `splits` runs of a bundle's panels."""
 
-    cdef Index first_block, block_count, shares, splits
+    cdef Index first_block, block_count, shares, bundles, splits
+
+    def __cinit__(self, Plan plan, *operands):
+        self.bundles = ceil_div(plan.groups, plan.bundle)
+
+    cdef int run_all_blocks(self) except -1:
+        return self.run_stage(<Stage>OverBlocks.run_blocks, self.shares * self.bundles * self.splits)
 
     cdef void run_blocks(self, Work* work, Index index) noexcept nogil:
-        cdef Index block, panel, panels = self.plan.panels, share = index // self.splits, split = index % self.splits
+        cdef Index block, panel, share = index // (self.bundles * self.splits), split = index % self.splits
         cdef Index start = self.first_block + self.cut(self.block_count, share, self.shares)
+        work.first_group = index // self.splits % self.bundles * self.plan.bundle
+        work.groups = min(self.plan.bundle, self.plan.groups - work.first_group)
+        cdef Index first = self.plan.panels * work.first_group // self.plan.groups
+        cdef Index panels = self.plan.panels * work.groups // self.plan.groups
         for block in range(start, self.first_block + self.cut(self.block_count, share + 1, self.shares)):
             self.load_block(work, block)
-            for panel in range(panels * split // self.splits, panels * (split + 1) // self.splits):
+            for panel in range(first + panels * split // self.splits, first + panels * (split + 1) // self.splits):
                 if self.plan.for_weight:
                     self.select_panel(work, panel, share)
                     self.plan.accumulate(work, block == start)
@@ -175,11 +189,12 @@ cdef class ByBlocks(OverBlocks):
         self.operands.filters = shared.data
         self.run_stage(<Stage>ByBlocks.pack, plan.panels)
         self.splits = 1  # a few blocks are split further, until the threads get even shares
-        while plan.blocks * self.splits % plan.threads and plan.blocks * self.splits < 6 * plan.threads:
+        cdef Index pieces = plan.blocks * self.bundles
+        while pieces * self.splits % plan.threads and pieces * self.splits < 6 * plan.threads:
             self.splits += 1
-        self.splits = min(self.splits, plan.panels)
+        self.splits = min(self.splits, plan.panels // self.bundles)
         self.block_count, self.shares = plan.blocks, min(plan.blocks, TASKS_EACH * plan.threads)
-        return self.run_stage(<Stage>OverBlocks.run_blocks, self.shares * self.splits)
+        return self.run_all_blocks()
 
     cdef void pack(self, Work* work, Index panel) noexcept nogil:
         self.select_panel(work, panel, 0)
@@ -197,14 +212,15 @@ cdef class ByShares(OverBlocks):
         self.share_bytes = plan.panels * plan.filter_bytes
         # A thread gets several shares only if they are long enough to pay for their sums.
         cdef Index each = min(max(plan.blocks // (16 * plan.threads), 1), 4) if plan.threads > 1 else 1
-        self.shares = max(1, min(each * plan.threads, plan.blocks, SUMS_BYTES // self.share_bytes))
-        self.splits = min(max(plan.threads // self.shares, 1), plan.panels)
+        cdef Index wanted = each * plan.threads if self.bundles == 1 else ceil_div(4 * plan.threads, self.bundles)
+        self.shares = max(1, min(wanted, plan.blocks, SUMS_BYTES // self.share_bytes))
+        self.splits = min(max(plan.threads // (self.shares * self.bundles), 1), plan.panels // self.bundles)
         cdef Block shared = take(self.shares * self.share_bytes)
         self.operands.filters = shared.data
         while self.first_block < plan.blocks:
             self.block_count = min(plan.blocks - self.first_block, self.shares * plan.round_blocks)
             self.shares = min(self.shares, self.block_count)
-            self.run_stage(<Stage>OverBlocks.run_blocks, self.shares * self.splits)
+            self.run_all_blocks()
             if self.shares > 1:
                 self.run_stage(<Stage>ByShares.add_shares, ceil_div(self.share_bytes, SUM_STRETCH))
             self.run_stage(<Stage>ByShares.unpack, plan.panels)

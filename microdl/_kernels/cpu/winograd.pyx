@@ -88,9 +88,10 @@ cdef class Winograd(Plan):
     def __init__(self, correlation, tilings, int threads, bint for_weight, Form form=None):
         Plan.__init__(self, correlation, ITEM, threads, for_weight)
         self.form, self.gain = form, error_gain(tilings)
+        self.bundle_groups(128)
         parts = list(itertools.product(*[tiling.parts for tiling in tilings]))
         self.part_table = <Part*>self.keep(parts, np.intp)
-        self.transformer = Transformer(tilings, max(self.groups * self.inputs, self.width))
+        self.transformer = Transformer(tilings, max(self.bundle * self.inputs, self.width))
         self.has_gaps = any([tiling.full_parts < len(tiling.parts) for tiling in tilings])
         self.points, self.parts, self.tiles = 1, len(parts), self.batch
         cdef int i
@@ -109,7 +110,7 @@ cdef class Winograd(Plan):
         slices = ceil_div(self.inputs, MOST_INPUTS)
         if self.blocks == 1 and self.groups == 1 and slices > 1:
             self.slice_inputs = round_up(ceil_div(self.inputs, slices), FILTER_CHANNELS)
-        self.part_step = round_up(self.groups * self.slice_inputs, self.kernels.lanes) * ITEM
+        self.part_step = round_up(self.bundle * self.slice_inputs, self.kernels.lanes) * ITEM
         self.tile_step = spread(self.parts * self.part_step)
         self.filter_plane = round_up(self.parts * self.slice_inputs * self.row_bytes, 128) + 64
         self.filter_bytes = self.points * self.filter_plane
@@ -135,18 +136,20 @@ cdef class Winograd(Plan):
         self.stencil = Stencil(correlation, noise(tilings, rounding(tilings, self.inputs, for_weight)), coarse)
 
     cdef int choose_block(self) except -1:
-        cdef Index source_bytes = spread(self.parts * round_up(self.groups * self.inputs, self.kernels.lanes) * ITEM)
+        cdef Index source_bytes = spread(self.parts * round_up(self.bundle * self.inputs, self.kernels.lanes) * ITEM)
         cdef Index wanted = max(LEAST_TILES, BLOCK_BYTES // (self.points * (source_bytes + self.row_bytes)) // 6 * 6)
         cdef Index panel_bytes = self.points * self.parts * self.inputs * self.row_bytes
         cdef Index near_bytes = (1 if self.for_weight else 6 if self.kernels.lanes == 16 else 16) * BLOCK_BYTES
-        if self.panels * panel_bytes > near_bytes:
+        if self.panels * self.bundle // self.groups * panel_bytes > near_bytes:
             wanted = max(wanted, 2 * LEAST_TILES)  # each block goes through all the filters, and these are far away
         if self.form is not None:
             wanted = max(wanted, ROUNDED_TILES if self.for_weight else 2 * LEAST_TILES)
         cdef Index fewer_than_filters = min(self.outputs, MOST_TILES)  # so the source is the cheaper one to share
         cdef Index enough_panels = min(2 * self.threads, max(self.threads // 2, 4))
         self.blocks = ceil_div(self.tiles, wanted)
-        if self.tiles <= max(2 * wanted, fewer_than_filters) and self.panels >= enough_panels:
+        if self.bundle < self.groups:
+            pass  # the threads share out the bundles too
+        elif self.tiles <= max(2 * wanted, fewer_than_filters) and self.panels >= enough_panels:
             self.blocks = 1
         elif self.blocks < self.threads:  # smaller blocks would not pay for reading the filters, so share out panels
             self.blocks = max(self.blocks, min(self.threads, 2), ceil_div(self.threads, self.panels))
@@ -193,7 +196,9 @@ cdef class Winograd(Plan):
     cdef Strip source_strip(self, const Work* work, const Cursor* cursor, Index part) noexcept nogil:
         cdef Strip strip
         cdef const Axis* axis
-        cdef Index i, step, start, spacing, count, reach = cursor.image * self.source_steps[0] + work.first_input * ITEM
+        cdef Index i, step, start, spacing, count
+        cdef Index channel = work.first_group * self.inputs + work.first_input
+        cdef Index reach = cursor.image * self.source_steps[0] + channel * ITEM
         strip.values, strip.bias = work.source + reach, <float*>NULL
         for i in range(3):
             axis, step = &self.axes[i], self.source_steps[i + 1]
@@ -204,7 +209,7 @@ cdef class Winograd(Plan):
             strip.windows[i] = Window(axis.points, axis.points, spacing * step, 0, 0)
             clip(&strip.windows[i], start, spacing, count, axis.source_size)
             reach += (start + (strip.windows[i].last - 1) * spacing) * step
-        strip.tiles, strip.advance, strip.channels = cursor.length, self.axes[2].outputs, self.groups * work.inputs
+        strip.tiles, strip.advance, strip.channels = cursor.length, self.axes[2].outputs, work.groups * work.inputs
         if reach + self.part_step <= self.batch * self.source_steps[0]:
             strip.channels = self.part_step // ITEM  # whole vectors load faster, and the extra lanes are never used
         strip.points = work.loaded + self.first_plane(work) * self.source_plane
@@ -328,7 +333,8 @@ cdef class Winograd(Plan):
         cdef Product p
         self.look_ahead(work, ahead)
         p.ahead, p.ahead_count, p.accumulate, p.bias = ahead, 2, accumulate, <char*>NULL
-        p.a = work.loaded + plane * self.source_plane + work.panel.first // self.outputs * self.inputs * ITEM
+        p.a = work.loaded + plane * self.source_plane
+        p.a += (work.panel.first // self.outputs - work.first_group) * self.inputs * ITEM
         p.columns = round_up(work.panel.count, self.kernels.lanes) if self.form is None else work.panel.count
         for point in range(self.points):
             changed = False

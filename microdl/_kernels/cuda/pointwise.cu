@@ -22,6 +22,12 @@ INLINE Floats softplus(Floats x) { return max(0, x) + log1pf(expf(-abs(x))); }
 INLINE Floats normal_cdf(Floats x, Floats) { return 0.5f * erfcf(-0.707106781f * x); }
 INLINE Floats sine(Floats x, double shift) { return shift ? cosf(x) : sinf(x); }
 INLINE Floats power(Floats x, Floats y) { return y == 2 ? x * x : y == 1 ? x : powf(x, y); }
+INLINE Floats angle(Floats y, Floats x) { return atan2f(y, x); }
+INLINE Floats error_function(Floats x) { return erff(x); }
+INLINE Floats modulo(Floats x, Floats y) {
+    const Floats rest = fmodf(x, y);
+    return rest == 0 ? copysignf(0, y) : (rest < 0) == (y < 0) ? rest : rest + y;
+}
 
 #include "../cpu/simd/formulas.h"
 

@@ -6,7 +6,7 @@ import warnings
 
 from microdl._engine import is_tensor, rounded_once
 from microdl._errors import ShapeError
-from microdl._ops.activation import hardtanh, logsigmoid, relu
+from microdl._ops.activation import huber, logsigmoid, relu
 from microdl._ops.compare import where
 from microdl._ops.entropy import binary_entropy, class_cross_entropy, class_nll
 from microdl._ops.softmax import log_softmax
@@ -89,8 +89,9 @@ def l1_loss(
 
 
 def _huber(error: Tensor, delta: float) -> Tensor:
-    is_plain = error.is_floating_point() and not is_tensor(delta)  # so one pass can clamp it
-    slope = hardtanh(error, -delta, delta) if is_plain else error.clamp(-delta, delta)
+    if error.is_floating_point() and not is_tensor(delta):
+        return huber(error, delta)
+    slope = error.clamp(-delta, delta)
     return slope * (error - 0.5 * slope)
 
 

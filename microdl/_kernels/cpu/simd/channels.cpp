@@ -73,10 +73,11 @@ void normalize(const Stretch* stretch) {
     each_column<0>(stretch, [](auto& c, Index at) LAMBDA { c.lanes.put(c.stretch.out + at, c.result(at)); });
 }
 
-template <class Slope>
+template <class Slope, bool Writes>
 void gradient_sums(const Stretch* stretch) {
     each_column<2>(stretch, [](auto& c, Index at) LAMBDA {
         const Floats g = c.template upstream<Slope>(at);
+        if (Writes) c.lanes.put(c.stretch.out + at, g);
         c.first += g;
         c.second += g * c.deviation(at);
     });
@@ -90,10 +91,11 @@ void gradient(const Stretch* stretch) {
     });
 }
 
-#define GATE(name) {#name, gradient_sums<formulas::name##_backward>, gradient<formulas::name##_backward>}
+#define GATE(name, costly) \
+    {#name, gradient_sums<formulas::name##_backward, costly>, gradient<formulas::name##_backward>, costly}
 constexpr Gate GATES[] = {
-    GATE(none), GATE(relu), GATE(hardtanh), GATE(leaky_relu), GATE(hardswish), GATE(silu), GATE(gelu), GATE(gelu_tanh),
-    GATE(elu), {},
+    GATE(none, false), GATE(relu, false), GATE(hardtanh, false), GATE(leaky_relu, false), GATE(hardswish, false),
+    GATE(silu, true), GATE(gelu, true), GATE(gelu_tanh, true), GATE(elu, true), {},
 };
 
 }  // namespace

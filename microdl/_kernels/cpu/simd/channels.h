@@ -20,8 +20,9 @@ using StretchFunction = void (*)(const Stretch*);
 // Backward through an activation, the gate, and the norm before it. There g stands for the gradient between them.
 struct Gate {
     const char* name;
-    StretchFunction gradient_sums;  // sums g, and g * (x - MEAN)
+    StretchFunction gradient_sums;  // sums g, and g * (x - MEAN). A costly gate also writes g to `out`.
     StretchFunction gradient;
+    bool is_costly;
 };
 
 struct ChannelKernels {

@@ -134,7 +134,7 @@ INLINE Floats full_exp(Floats x) {
     return parts.scale * (1 + parts.excess) * (x < 0 ? broadcast(0x1p-32f) : broadcast(0x1p32f));
 }
 
-// For x <= 0.
+// For x <= 1.
 INLINE Floats expm1(Floats x) {
     const Exponential parts(x);
     return parts.scale * parts.excess + (parts.scale - 1);

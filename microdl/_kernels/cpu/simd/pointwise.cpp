@@ -3,6 +3,8 @@
 #endif
 #include "pointwise.h"
 
+#include <climits>
+
 #include "floats.h"
 
 namespace ISA {
@@ -63,7 +65,7 @@ INLINE void map(const Tile tile, Formula formula) {
 
 constexpr Floats ZERO{};
 
-// The next two work in float64 where float32 would lose digits, half a vector at a time.
+// Some of the next work in float64 where float32 would lose digits, half a vector at a time.
 using Doubles = Vector<double>;
 using Longs = Vector<long long>;
 using Half = Vector<float, VECTOR_BYTES / 2>;
@@ -126,6 +128,42 @@ INLINE Floats power(Floats x, Floats y) {
     return mend(result, usual, x, y, [](float x, float y) { return __builtin_powf(x, y); });
 }
 
+INLINE Floats with_sign_of(Floats sign, Floats size) { return Floats(Ints(size) | (Ints(sign) & INT_MIN)); }
+
+// With the sign of y. It is exact while the quotient is small enough for its product with y to fit a double.
+INLINE Floats modulo(Floats x, Floats y) {
+    const Floats rest = in_doubles(x, y, [](Doubles x, Doubles y) LAMBDA {
+        const Doubles quotient = x / y, nearest = quotient + ROUND - ROUND;
+        return x - (nearest > quotient ? nearest - 1 : nearest) * y;
+    });
+    return mend(with_sign_of(y, abs(rest)), (abs(x) < 0x1p28f * abs(y)) & (abs(y) < INF), x, y, [](float x, float y) {
+        const float rest = __builtin_fmodf(x, y);
+        return rest == 0 ? __builtin_copysignf(0, y) : (rest < 0) == (y < 0) ? rest : rest + y;
+    });
+}
+
+// Of the point (x, y). It is mirrored into the first eighth of the circle, whose upper half is turned back by pi / 4.
+INLINE Floats angle(Floats y, Floats x) {
+    constexpr float QUARTER = 1.57079633f;
+    const Floats low = min(abs(x), abs(y)), high = max(abs(x), abs(y));
+    const Ints is_upper = low > 0.5f * high;
+    const Floats t = (is_upper ? low - high : low) / (is_upper ? low + high : high), square = t * t;
+    const Floats series = polynomial(square, 1 / 21.f, -1 / 19.f, 1 / 17.f, -1 / 15.f, 1 / 13.f, -1 / 11.f, 1 / 9.f,
+                                     -1 / 7.f, 1 / 5.f, -1 / 3.f);
+    const Floats eighth = t + t * square * series + (is_upper ? ZERO + QUARTER / 2 : ZERO);
+    const Floats quarter = abs(y) > abs(x) ? QUARTER - eighth : eighth;
+    const Ints usual = (abs(x) + abs(y) < INF) & (high > 0x1p-100f);
+    return mend(with_sign_of(y, x < 0 ? 2 * QUARTER - quarter : quarter), usual, y, x,
+                [](float y, float x) { return __builtin_atan2f(y, x); });
+}
+
+INLINE Floats error_function(Floats x) {
+    const Floats series = polynomial(x * x, -1 / 75600.f, 1 / 9360.f, -1 / 1320.f, 1 / 216.f, -1 / 42.f, 1 / 10.f,
+                                     -1 / 3.f, 1.f);
+    const Floats size = clamp(abs(x), 0, 5), tail = normal_cdf(-1.41421356f * size, exp(-size * size));
+    return abs(x) < 0.7f ? 1.12837917f * x * series : with_sign_of(x, 1 - 2 * tail);
+}
+
 #include "formulas.h"
 
 // Arithmetic keeps denormals, as NumPy's does. The smooth activations would make many, and need none.
@@ -135,7 +173,9 @@ constexpr bool KEEP = true, FLUSH = false;
 constexpr Map MAPS[] = {
     ONE(add, 2), ONE(sub, 2), ONE(mul, 2), ONE(div, 2), ONE(maximum, 2), ONE(minimum, 2), ONE(neg, 1), ONE(sign, 1),
     ONE(cube, 1), ONE(clamp_min_backward, 2), ONE(clamp_max_backward, 2), ONE(elu_inplace_backward, 2),
-    {"pow", 2, 8, KEEP, pow}, BOTH(sin, 4, KEEP), BOTH(cos, 4, KEEP),
+    {"pow", 2, 8, KEEP, pow}, BOTH(sin, 4, KEEP), BOTH(cos, 4, KEEP), BOTH(huber, 1, KEEP),
+    {"remainder", 2, 4, KEEP, remainder}, {"atan2", 2, 4, KEEP, atan2}, BOTH(atan, 4, KEEP), BOTH(erf, 4, KEEP),
+    BOTH(expm1, 4, KEEP), BOTH(log1p, 4, KEEP),
     BOTH(abs, 1, KEEP), BOTH(square, 1, KEEP), BOTH(reciprocal, 1, KEEP), BOTH(sqrt, 2, KEEP), BOTH(rsqrt, 2, KEEP),
     BOTH(exp, 3, KEEP), BOTH(log, 3, KEEP), BOTH(relu, 1, KEEP), BOTH(leaky_relu, 1, KEEP), BOTH(hardtanh, 1, KEEP),
     BOTH(hardsigmoid, 1, KEEP), BOTH(hardswish, 1, KEEP),
