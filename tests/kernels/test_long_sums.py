@@ -1,5 +1,6 @@
 """Adding 0.7 a million times over in float32 ends 1% out. No kernel's sum may drift so."""
 
+import numpy as np
 import pytest
 
 import microdl
