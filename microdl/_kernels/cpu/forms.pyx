@@ -45,13 +45,13 @@ cdef class Form:
     """A way to round a product's operands, with the micro-kernel that multiplies them."""
 
     cpdef double share(self, double rows, double depth, double columns) noexcept:
-        """Its time for a product, as a share of float32's. Rounding each operand is spread over the other's width."""
+        """Its time for a product, as a share of float32's. Rounding an operand is spread over the other's width."""
         if depth > MOST_TERMS:
             return INFINITY
         cdef double band = self.kernels.band, chunk = self.kernels.chunk, terms = 2 * chunk
         cdef double padding = ceil(rows / band) * band * ceil(depth / terms) * terms * ceil(columns / chunk) * chunk
         cdef double share = self.multiplying * padding / (rows * depth * columns) + self.finishing / depth
-        return share + self.rounding / rows + self.rounding / columns + MARGIN
+        return share + self.rounding * (2 / rows + 1 / columns) + MARGIN
 
     cpdef double error(self, double depth) noexcept:
         """The relative error that it adds to sums of so many terms."""

@@ -177,7 +177,7 @@ cdef class Matmul(Job):
         # Clang rounds dot tiles of different heights differently, so a row's tile must not depend on the threads.
         cdef Index row_step = DOT_ROWS if self.dot else 2 if self.rows < 4 * TILE_ROWS else 6
         if self.streams_a:
-            down = max(min(ceil_div(wanted, items * across), self.rows // LEAST_ROWS), 1)
+            down = max(min(ceil_div(wanted, items * across), self.rows // (LEAST_ROWS << (self.form is not None))), 1)
         while True:
             self.block_rows = round_up(ceil_div(self.rows, down), row_step)
             self.block_columns = round_up(ceil_div(self.columns, across), panel)
@@ -196,7 +196,7 @@ cdef class Matmul(Job):
             self.tasks = min(self.tasks, threads * ceil_div(self.blocks, 4 * threads))
         self.step_rows = min(self.step_rows, self.block_rows) if self.streams_a else self.block_rows
         self.b_bytes = self.slice_depth * (self.block_columns if self.step_rows < self.block_rows else widest) * ITEM
-        cdef bint is_crowded = self.a.column_step >= FAR and self.block_columns > panel
+        cdef bint is_crowded = self.a.column_step >= FAR and self.block_columns > panel and self.form is None
         if self.a.column_step != ITEM and (is_crowded or self.a.row_step != ITEM):
             self.a_pitch = spread_pitch(self.step_rows)
             self.a_bytes = self.slice_depth * self.a_pitch

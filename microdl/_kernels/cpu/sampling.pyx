@@ -2,7 +2,7 @@
 
 cimport cython
 cimport numpy as cnp
-from libc.math cimport NAN, fabsf, floorf, fmodf, rintf
+from libc.math cimport NAN, fabsf, fmodf, rintf
 from libc.string cimport memset
 
 from microdl._kernels.cpu.runtime cimport Job, ceil_div, threads_for
@@ -30,6 +30,13 @@ cdef struct Taps:  # of one point along one axis
 
 
 cdef Index OUTSIDE = -(<Index>1 << 60)
+
+
+cdef inline float floor(float x) noexcept nogil:
+    """The C library's is a call, on the oldest processors that we compile for."""
+    if not fabsf(x) < 1e9:
+        return x
+    return <int>x - (<int>x > x)
 
 
 cdef inline Sloped cubic(float fraction, int step) noexcept nogil:
@@ -86,7 +93,7 @@ cdef class Sampling(Job):
             position.value += low
         else:
             position = self.padded(position, size, low, span)
-        cdef float at, first = floorf(position.value)
+        cdef float at, first = floor(position.value)
         for tap in range(self.taps):
             if self.taps == NEAREST:
                 at, taps.weights[0] = rintf(position.value), Sloped(1, 0)
