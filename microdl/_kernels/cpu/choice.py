@@ -145,7 +145,7 @@ def _winograd_cost(
         rows, terms = (channels, min(tiles, ROUNDED_TILES)) if for_weight else (tiles, channels)
         if form.error(terms) * error_gain(option) > form.most_error:
             return math.inf
-        share = form.share(rows / 2, terms, phase.outputs)  # the points have left the cache when they are rounded
+        share = form.share(rows, terms, phase.outputs)
         error = max(error, min(form.error(terms), COARSE_ERROR) * error_gain(option))
 
     def sweeps(rows: int, columns: int) -> float:

@@ -27,14 +27,14 @@ cdef extern from "simd/machine.h" nogil:
 
 
 cdef Index MOST_TERMS = 1 << 14  # in one sum
-cdef double MARGIN = 0.08  # the share of float32's time that a form must save
+cdef double MARGIN = 0.09  # the share of float32's time that a form must save
 cdef tuple forced = None  # by tests
 
 # Three costs (see `share`), the relative error and its growth with the root of a sum's length, and the most error that
 # may come of it. The matrix unit's costs are from a trial of its inner loops, not of this code.
 FIGURES = {
-    "int16": (0.67 if HAS_PAIRED_PRODUCTS else 1, 5, 8, 0, 9e-6, 1.2e-3),
-    "int16 vnni": (0.5, 5, 8, 0, 9e-6, 1.2e-3),
+    "int16": (0.67 if HAS_PAIRED_PRODUCTS else 1, 10, 8, 0, 9e-6, 1.2e-3),
+    "int16 vnni": (0.5, 10, 8, 0, 9e-6, 1.2e-3),
     "bfloat16 x1": (0.12, 12, 14, 2.4e-3, 0, 2.5e-3),
     "bfloat16 x2": (0.25, 16, 14, 4.5e-6, 0, 6e-5),
     "bfloat16 x3": (0.47, 20, 14, 0, 0, INFINITY),
@@ -51,7 +51,7 @@ cdef class Form:
         cdef double band = self.kernels.band, chunk = self.kernels.chunk, terms = 2 * chunk
         cdef double padding = ceil(rows / band) * band * ceil(depth / terms) * terms * ceil(columns / chunk) * chunk
         cdef double share = self.multiplying * padding / (rows * depth * columns) + self.finishing / depth
-        return share + self.rounding * (2 / rows + 1 / columns) + MARGIN
+        return share + self.rounding * (1 / rows + 1 / columns) + MARGIN
 
     cpdef double error(self, double depth) noexcept:
         """The relative error that it adds to sums of so many terms."""

@@ -148,9 +148,10 @@ cdef class Matmul(Job):
             self.slice_depth = min(self.kernels.lanes, 8) * LONGEST_SLICE
             self.block_columns, self.step_rows = self.columns, DOT_ROWS
         elif self.form is not None:  # as below, but it is the rounded operands that stay
-            self.streams_a, self.slice_depth = True, even_part(self.depth, LONGEST_SLICE >> (not along_a), 32)
+            self.streams_a = True
+            self.slice_depth = even_part(self.depth, 2 * LONGEST_SLICE if along_a else LONGEST_SLICE // 2, 32)
             self.block_columns = min(B_BYTES // (self.slice_depth * 2 * self.form.kernels.pieces), self.columns)
-            self.step_rows = round_up(TILE_ROWS if along_a else 2 * TILE_ROWS, 2 * self.form.kernels.band)
+            self.step_rows = round_up(TILE_ROWS << (self.slice_depth <= 256), 2 * self.form.kernels.band)
         elif self.streams_a:  # a step's rows stay in the first-level cache, and the packed b in the second
             self.slice_depth = even_part(self.depth, 128 if is_tall else LONGEST_SLICE, 16)
             self.block_columns = min(B_BYTES // (self.slice_depth * ITEM), self.columns)

@@ -92,6 +92,14 @@ struct Columns {
         UNROLL for (int j = 0; j < Vectors; j++) faint += __builtin_popcount(lanes_below(abs(sums[j]), limit(j)));
         return faint <= most_faint;
     }
+    // Most tiles have fewer faint sums than one row may. A row that could not be rounded has nothing else.
+    template <int Rows>
+    INLINE bool trust_all(const Floats (&sums)[Rows][Vectors]) const {
+        Ints faint{};
+        UNROLL for (int i = 0; i < Rows; i++)
+            UNROLL for (int j = 0; j < Vectors; j++) faint -= abs(sums[i][j]) < ample[j];
+        return live && sum_lanes<int>(faint) <= most_faint;
+    }
     INLINE bool trust(const Floats* sums) const {
         if (__builtin_expect(reach(sums, [&](int j) LAMBDA { return ample[j]; }), 1)) return true;
         Floats squares{};
@@ -109,7 +117,7 @@ INLINE void sum_integers(const int* a, const int* b, Index pairs, Trickle& trick
         UNROLL for (int j = 0; j < Vectors; j++) sums[i][j] = Ints{};
     for (; pairs > 0; pairs -= WIDTH) {
         UNROLL for (int pair = 0; pair < WIDTH; pair++, b += Vectors * WIDTH) {
-            if (VECTOR_BYTES == 64 || pair % 2 == 0) trickle.fetch();
+            if (VECTOR_BYTES == 64 || pair % 3 == 0) trickle.fetch();
             Ints right[Vectors];
             UNROLL for (int j = 0; j < Vectors; j++) right[j] = load(b + j * WIDTH);
             UNROLL for (int i = 0; i < Rows; i++)
@@ -133,17 +141,18 @@ __attribute__((noinline)) void multiply_integers(const Product* product, const R
     const Columns<Vectors> columns(layout.column_units(rounded->b), rounded->gain);
     const float *const units = layout.row_units(rounded->a, p.row_count), zeros[Vectors * WIDTH] = {};
     const float* const bias = p.bias ? (const float*)p.bias : zeros;
-    Trickle trickle(*rounded->prefetch, (VECTOR_BYTES == 64 ? 2 : 4) * ROWS * Vectors);
+    const Part last{int(p.columns) - (Vectors - 1) * WIDTH};
+    Trickle trickle(*rounded->prefetch, (VECTOR_BYTES == 64 ? 2 : 6) * ROWS * Vectors);
     for (Index row = 0; row < p.row_count; row += ROWS) {
         const int *const a = (const int*)layout.row(rounded->a, row), rows = min<Index>(ROWS, p.row_count - row);
         Floats sums[ROWS][Vectors];
         if (rows > BAND / 2) sum_integers<Vnni, ROWS, Vectors>(a, (const int*)rounded->b, layout.piece, trickle, sums);
         else sum_integers<Vnni, BAND / 2, Vectors>(a, (const int*)rounded->b, layout.piece, trickle, sums);
         unsigned doubted = 0;
-        const auto deliver = [&](int rows, auto last) LAMBDA {
+        const auto deliver = [&](int rows, auto end, bool is_trusted) LAMBDA {
             UNROLL for (int i = 0; i < rows; i++) {
                 const float unit = units[row + i];
-                if (__builtin_expect(!(unit > 0 ? columns.trust(sums[i]) : unit == 0), 0)) {
+                if (!is_trusted && __builtin_expect(!(unit > 0 ? columns.trust(sums[i]) : unit == 0), 0)) {
                     doubted |= 1 << i;
                     continue;
                 }
@@ -153,11 +162,12 @@ __attribute__((noinline)) void multiply_integers(const Product* product, const R
                     lanes.put(target + j * WIDTH, sums[i][j] * columns.units[j] * unit + lanes.get(start + j * WIDTH));
                 };
                 UNROLL for (int j = 0; j < Vectors - 1; j++) put(j, Whole{});
-                put(Vectors - 1, last);
+                put(Vectors - 1, end);
             }
         };
-        if (rows == ROWS && p.columns == Vectors * WIDTH) deliver(ROWS, Whole{});
-        else deliver(rows, Part{int(p.columns) - (Vectors - 1) * WIDTH});
+        if (rows < ROWS || last.count < WIDTH) deliver(rows, last, false);
+        else if (columns.trust_all(sums)) deliver(ROWS, Whole{}, true);
+        else deliver(ROWS, Whole{}, false);
         if (doubted) redo(*product, *rounded, row, doubted);
     }
 }
