@@ -25,7 +25,7 @@ def parse_arguments():
     parser.add_argument("--predict", nargs="+", metavar="PATH", help="label these files or folders by the saved model")
     parser.add_argument("--weights", help="a file, or a name on Hugging Face (default: download torchvision's)")
     parser.add_argument("--size", type=int, metavar="N", help="pixels along a side (default: 224; 128 if tiny)")
-    parser.add_argument("--epochs", type=int, default=12, metavar="N", help="passes once unfrozen (default: 12)")
+    parser.add_argument("--epochs", type=int, default=16, metavar="N", help="passes once unfrozen (default: 16)")
     parser.add_argument("--autocast", action="store_true", help="multiply in 16 bits: quicker, and less precise")
     parser.add_argument("--device", default="cpu", help="cpu (the default) or cuda")
     parser.add_argument("--checkpoints", type=Path, metavar="DIR", help="save progress here, and resume from it")
@@ -53,7 +53,7 @@ def load_data(folder, size, prepare):
         picture = datasets.folder.default_loader(path)
         return v2.Resize(size * 8 // 7)(picture) if min(v2.functional.get_size(picture)) > 2 * size else picture
 
-    augment = [v2.RandomResizedCrop(size, scale=(0.5, 1)), v2.RandomHorizontalFlip(), v2.TrivialAugmentWide()]
+    augment = [v2.TrivialAugmentWide(), v2.RandomResizedCrop(size, scale=(0.6, 1)), v2.RandomHorizontalFlip()]
     augment += [v2.ToImage(), v2.ToDtype(microdl.float32, scale=True), v2.Normalize(prepare.mean, prepare.std)]
     held_out = next(
         (folder / name for name in ("val", "valid", "validation", "test") if (folder / name).is_dir()), None
@@ -114,7 +114,12 @@ def finetune(args):
     # The new layer learns alone at first, as its early gradients would spoil the others.
     head = list(model.fc.parameters())
     body = [parameter for name, parameter in model.named_parameters() if not name.startswith("fc.")]
-    stages = ("frozen", [head], [2e-2], min(args.epochs, 2)), ("unfrozen", [head, body], [3e-3, 1.5e-4], args.epochs)
+    # Pretrained weights differ tenfold in size with the way that they were trained, so each gets a rate to suit it.
+    body_rates = [2e-3 * parameter.square().mean().sqrt().item() for parameter in body]
+    stages = (
+        ("frozen", [head], [2e-2], min(args.epochs, 2)),
+        ("unfrozen", [head, *body], [3e-3, *body_rates], args.epochs),
+    )
     for stage, groups, rates, epochs in stages:
         for parameter in body:
             parameter.requires_grad_(stage == "unfrozen")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 import math
 from collections.abc import Callable
@@ -54,23 +53,16 @@ class autocast(contextlib.ContextDecorator):
         self.device, self.fast_dtype = device_type.partition(":")[0], dtype
         is_present = self.device == "cpu" or (self.device == "cuda" and cuda.is_available())
         self._enabled = enabled and is_present and dtype in (None, *_dtype.HALF_TYPES)
-        self._blocks: list[contextlib.AbstractContextManager[None]] = []
-
-    def _recreate_cm(self) -> autocast:  # a decorated function may run in several threads at once
-        twin = copy.copy(self)
-        twin._blocks = []
-        return twin
 
     def __enter__(self) -> autocast:
         devices = {name: dtype for name, dtype in mode.autocast.items() if name != self.device}
         if self._enabled:
             devices[self.device] = self.fast_dtype or get_autocast_dtype(self.device)
-        self._blocks.append(mode.holding(autocast=devices, **({"precision": "medium"} if "cpu" in devices else {})))
-        self._blocks[-1].__enter__()
+        mode.enter(autocast=devices, **({"precision": "medium"} if "cpu" in devices else {}))
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._blocks.pop().__exit__(None, None, None)
+        mode.leave()
 
 
 def custom_fwd(fwd: Any = None, *, device_type: str = "cuda", cast_inputs: _dtype.dtype | None = None) -> Any:

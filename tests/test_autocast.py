@@ -94,6 +94,22 @@ def test_blocks_nest_and_belong_to_one_thread_and_one_device():
     assert settings() == microdl.autocast("cuda")(settings)() == off
 
 
+def test_one_object_serves_several_threads_and_need_not_be_kept():
+    block = microdl.autocast("cpu")
+    with ThreadPoolExecutor(1) as pool:
+        with block:
+            pool.submit(lambda: microdl.autocast("cpu").__enter__() and None).result()
+        assert not microdl.is_autocast_enabled("cpu")
+        assert pool.submit(microdl.is_autocast_enabled, "cpu").result()
+        pool.submit(block.__exit__).result()
+        assert not pool.submit(microdl.is_autocast_enabled, "cpu").result()
+
+
+def test_a_vector_may_have_another_type_too():
+    with microdl.autocast("cpu"):
+        assert (microdl.ones(2, 3).bfloat16() @ microdl.ones(3)).tolist() == [3, 3]
+
+
 @pytest.mark.parametrize("arguments", [("gpu",), (microdl.device("cpu"),), ("cpu", "bfloat16")])
 def test_bad_arguments_are_refused(arguments):
     with pytest.raises((ValueError, TypeError), match="autocast needs"):

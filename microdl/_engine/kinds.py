@@ -15,11 +15,10 @@ from microdl._engine import storage
 from microdl._engine.call import Call
 from microdl._engine.graph import Deferred
 from microdl._engine.op import Op, positional
-from microdl._engine.precision import widen
+from microdl._engine.precision import unmixed
 from microdl._engine.state import state
 from microdl._engine.strides import following, overlaps
 from microdl._engine.variable import is_tensor, strides_of
-from microdl._kernels.mode import mode
 from microdl._size import Shape, broadcast
 
 if TYPE_CHECKING:
@@ -117,11 +116,7 @@ class bilinear(general):
     multiplies = True
 
     def convert(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Under `autocast`, operands of mixed types are widened. Calls with such types are never remembered."""
-        tensors = [arg for arg in args if is_tensor(arg)]
-        types = {tensor.dtype for tensor in tensors}
-        is_mixed = len(types) > 1 and types <= {_dtype.float32, *_dtype.HALF_TYPES}
-        return tuple(map(widen, args)) if is_mixed and tensors[0].device.type in mode.autocast else args
+        return unmixed(*args) or args  # a call with mixed types is never remembered, so each one comes here
 
     def jvp(self, call: Call, values: list[Any], tangents: dict[int, Tensor]) -> Tensor | None:
         left, right, *options = values[: call.arity]

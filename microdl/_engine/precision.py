@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from microdl._dtype import HALF_TYPES, float32, promote_types
 from microdl._engine.variable import is_tensor
+from microdl._kernels.mode import mode
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -16,6 +17,14 @@ Result = TypeVar("Result")
 def widen(value: Any) -> Any:
     """A tensor of 16-bit floats as float32, and anything else as it is."""
     return value.to(float32) if is_tensor(value) and value.dtype in HALF_TYPES else value
+
+
+def unmixed(*args: Any) -> tuple[Any, ...] | None:
+    """A product's arguments as float32, if they mix that or 16-bit floats under `autocast`."""
+    tensors = [arg for arg in args if is_tensor(arg)]
+    types = {tensor.dtype for tensor in tensors}
+    is_mixed = len(types) > 1 and types <= {float32, *HALF_TYPES}
+    return tuple(map(widen, args)) if is_mixed and tensors[0].device.type in mode.autocast else None
 
 
 def widened(formula: Callable[Parameters, Result], deciding: int = 1) -> Callable[Parameters, Result]:

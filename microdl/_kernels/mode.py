@@ -15,17 +15,26 @@ class Mode(threading.local):
     precision = "highest"
     autocast: Mapping[str, Any] = MappingProxyType({})  # the types of device for which it is on, with their dtypes
 
+    def enter(self, **settings: Any) -> None:
+        """Give this thread these settings alone, until it calls `leave`."""
+        self._replace(settings | {"outer": vars(self).copy()})
+
+    def leave(self) -> None:
+        """Go back to the settings from before this thread's last `enter`."""
+        self._replace(vars(self).get("outer", {}))
+
+    def _replace(self, settings: dict[str, Any]) -> None:
+        vars(self).clear()
+        vars(self).update(settings)
+
     @contextlib.contextmanager
     def holding(self, **settings: Any) -> Iterator[None]:
-        """Give this thread these settings alone, for the length of a `with` block."""
-        previous, own = vars(self).copy(), vars(self)
-        own.clear()
-        own.update(settings)
+        """`enter` for the length of a `with` block."""
+        self.enter(**settings)
         try:
             yield
         finally:
-            own.clear()
-            own.update(previous)
+            self.leave()
 
 
 mode = Mode()

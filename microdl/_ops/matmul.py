@@ -6,6 +6,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from microdl._engine import bilinear, fused, relaid, widened
+from microdl._engine.precision import unmixed
 from microdl._errors import ShapeError
 from microdl._kernels.backend import Array
 from microdl._size import Shape, broadcast
@@ -82,6 +83,7 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
     if not input.ndim or not other.ndim or input.size(-1) != other.size(-min(other.ndim, 2)):
         raise ShapeError(f"matmul needs equal inner sizes, got {tuple(input.shape)} and {tuple(other.shape)}")
     if other.ndim == 1:
+        input, other = unmixed(input, other) or (input, other)
         return _times_vector(input, other) if input.ndim < 3 else relaid(matmul(input, other.unsqueeze(1)).squeeze(-1))
     if input.ndim == 1:
         return relaid(matmul(input.unsqueeze(0), other).squeeze(-2))

@@ -118,6 +118,30 @@ def test_badly_scaled_operands_keep_the_bound(form, case, size):
         assert relative_error(actual, a.astype(float) @ b) < 4e-3
 
 
+@pytest.mark.parametrize("size", [300, 1000, 6000])
+def test_equal_terms_beside_a_large_one_do_not_all_round_the_same_way(form, size):
+    a, b = np.ones((40, 512), np.float32), abs(normal(512, 48))
+    a[:, 0], b[0] = size, b[0] / size
+    for actual in (*both_ways(a, b), *(each.T for each in both_ways(b.T, a.T))):
+        assert relative_error(actual, a.astype(float) @ b) < 4e-3
+
+
+@pytest.mark.parametrize("no_data", [-9999, 1e6])
+def test_scattered_outliers_reach_through_no_mask_on_either_side(form, no_data):
+    x, mask = normal(64, 512), np.tril(normal(512, 512, seed=1))
+    x[np.arange(64), np.random.default_rng(0).integers(0, 512, 64)] = no_data
+    expected, sizes = x.astype(float) @ mask.T, np.sqrt(x.astype(float) ** 2 @ mask.T**2)
+    for actual in (linear(x, mask, None), *both_ways(x, mask.T), *(each.T for each in both_ways(mask, x.T))):
+        assert (abs(actual - expected) <= 0.02 * sizes + 2e-3).all()
+
+
+def test_tiny_operands_lose_nothing_to_underflow(form):
+    a, b = normal(40, 64) * np.float32(1e-18), normal(64, 48, seed=1) * np.float32(1e-18)
+    actual = matmul(a, b).astype(float)
+    forms.force(None)
+    assert relative_error(actual, matmul(a, b).astype(float)) < 1e-6
+
+
 def test_an_outlier_does_not_reach_through_a_zero_weight(form):
     x, weight = normal(40, 64), normal(48, 64, seed=1)
     x[:, 9], weight[::7, 9] = 1e6, 0
@@ -168,6 +192,17 @@ def test_a_no_data_region_spoils_nothing_that_does_not_read_it(form, name, no_da
             assert (abs(actual - expected[pass_name]) <= limit * np.sqrt(squares[pass_name])).all(), pass_name
 
 
+@pytest.mark.parametrize("densities", [(0.02, 1), (0.02, 0.02)])
+def test_a_weight_gradient_from_sparse_data_keeps_its_zeros_and_its_accuracy(form, densities):
+    geometry, rng = geometry_of((8, 128, 16, 16), (128, 128, 3, 3), padding=1), np.random.default_rng(0)
+    x, weight, grad = operands(rng, geometry)
+    x, grad = (each * (rng.random(each.shape) < share) for each, share in zip((x, grad), densities, strict=True))
+    x[:, :9, :-1] = 0
+    expected, actual = oracle(x, weight, grad, geometry)["weight_grad"], run("weight_grad", x, weight, grad, geometry)
+    assert relative_error(actual, expected) < 4e-3
+    assert not actual[expected == 0].any()
+
+
 def test_a_causal_convolution_has_no_gradient_from_the_future(form):
     geometry = geometry_of((2, 96, 400), (96, 96, 5), padding=2)
     x, weight, grad = operands(np.random.default_rng(0), geometry)
@@ -182,7 +217,8 @@ def test_attention_agrees_with_float64(form, features, outputs, causal):
     shapes = (150, outputs), (150, features), (131, features), (131, outputs)
     arguments = *(normal(2, *shape, seed=seed) for seed, shape in enumerate(shapes)), None, causal, features**-0.5
     for actual, expected in zip(test_attention.both_passes(*arguments), test_attention.oracle(*arguments), strict=True):
-        assert form.error(3) / 4 <= relative_error(actual, expected) <= 2 * BOUNDS[form.name]
+        least = 0 if form.name == "bfloat16 x1" else form.error(3) / 4  # one piece is too coarse to be taken
+        assert least <= relative_error(actual, expected) <= min(2 * BOUNDS[form.name], 1e-3)
 
 
 def test_attention_does_not_feel_an_outlier_in_the_future(form):

@@ -123,7 +123,8 @@ def sum(x, tuple axes, bint keepdim, factor=None):
     if few:
         terms, total = array.ravel("K").reshape(samples, pixels, channels), result.ravel("K").reshape(samples, channels)
         for pixel in range(1, pixels):
-            POINTWISE["add"](total if pixel > 1 else terms[:, 0], terms[:, pixel], out=total)
+            if POINTWISE["add"](total if pixel > 1 else terms[:, 0], terms[:, pixel], out=total) is NotImplemented:
+                return NotImplemented
     elif brief:
         sum_rows(array, other, result)
     else:

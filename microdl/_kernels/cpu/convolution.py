@@ -60,7 +60,7 @@ def conv_weight_grad(x: np.ndarray, grad: np.ndarray, geometry: ConvGeometry) ->
     x, grad = _dense(x, geometry.input_shape, x.dtype, True), _dense(grad, geometry.output_shape, x.dtype, True)
     weight = empty(geometry.weight_shape, x.dtype)
     for direct in (force_direct, True):  # if Winograd's result cannot be trusted, start again
-        recipe = _find_recipe(geometry, x.itemsize, "weight_grad", direct)
+        recipe = _find_recipe(geometry, x.itemsize, "weight_grad", direct, grad)
         source, target = (grad, x) if recipe.is_backward else (x, grad)
         if not recipe.plans:
             weight.fill(0)
@@ -151,11 +151,12 @@ def _dense(array: np.ndarray, shape: tuple[int, ...], dtype: np.dtype[Any], chan
 
 
 def _find_recipe(
-    geometry: ConvGeometry, item: int, pass_name: str, direct: bool, weight: np.ndarray | None = None
+    geometry: ConvGeometry, item: int, pass_name: str, direct: bool, factor: np.ndarray | None = None
 ) -> Recipe:
+    """If the `factor` that multiplies the source has zeros, Winograd's review will need float32's accuracy."""
     allowed = forms.allowed()
-    if allowed and weight is not None and item == 4 and is_masked(weight):  # Winograd's review needs float32's accuracy
-        allowed = tuple(form for form in allowed if not form.error(1))
+    if allowed and factor is not None and item == 4 and is_masked(factor):
+        allowed = tuple(form for form in allowed if not form.is_coarse)
     return _best_recipe(geometry, item, pass_name, direct, allowed, *_machine())
 
 

@@ -23,6 +23,7 @@ cdef class Form:
     cdef const FormKernels* kernels
     cdef readonly str name
     cdef readonly double most_error
+    cdef readonly bint is_coarse
     cdef double multiplying, rounding, finishing, least_error, error_growth
 
     cpdef double share(self, double rows, double depth, double columns) noexcept
@@ -33,4 +34,4 @@ cdef class Form:
 
 
 cpdef tuple allowed()
-cdef Form cheapest(Index rows, Index depth, Index columns)
+cdef Form cheapest(Index rows, Index depth, Index columns, double most_error=*)

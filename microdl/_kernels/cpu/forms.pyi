@@ -1,6 +1,7 @@
 class Form:
     name: str
     most_error: float
+    is_coarse: bool
     def share(self, rows: float, depth: float, columns: float) -> float: ...
     def error(self, depth: float) -> float: ...
 

@@ -30,14 +30,21 @@ cdef Index MOST_TERMS = 1 << 14  # in one sum
 cdef double MARGIN = 0.09  # the share of float32's time that a form must save
 cdef tuple forced = None  # by tests
 
-# Three costs (see `share`), the relative error and its growth with the root of a sum's length, and the most error that
-# may come of it. The matrix unit's costs are from a trial of its inner loops, not of this code.
-FIGURES = {
-    "int16": (0.67 if HAS_PAIRED_PRODUCTS else 1, 10, 8, 0, 9e-6, 1.2e-3),
-    "int16 vnni": (0.5, 10, 8, 0, 9e-6, 1.2e-3),
-    "bfloat16 x1": (0.12, 12, 14, 2.4e-3, 0, 2.5e-3),
-    "bfloat16 x2": (0.25, 16, 14, 4.5e-6, 0, 6e-5),
-    "bfloat16 x3": (0.47, 20, 14, 0, 0, INFINITY),
+# The costs of multiplying, rounding and finishing (see `share`). The matrix unit's are from a trial of its inner loops.
+COSTS = {
+    "int16": (0.67 if HAS_PAIRED_PRODUCTS else 1, 10, 8),
+    "int16 vnni": (0.5, 10, 8),
+    "bfloat16 x1": (0.12, 12, 14),
+    "bfloat16 x2": (0.25, 16, 14),
+    "bfloat16 x3": (0.47, 20, 14),
+}
+# The relative error that a form adds, its growth with the root of a sum's length, and the most that may come of it.
+ERRORS = {
+    "int16": (0, 9e-6, 1.2e-3),
+    "int16 vnni": (0, 9e-6, 1.2e-3),
+    "bfloat16 x1": (2.4e-3, 0, 2.5e-3),
+    "bfloat16 x2": (4.5e-6, 0, 6e-5),
+    "bfloat16 x3": (0, 0, INFINITY),
 }
 
 
@@ -72,8 +79,9 @@ cdef class Form:
 cdef Form new_form(str name, const FormKernels* kernels):
     cdef Form form = Form()
     form.name, form.kernels = name, kernels
-    form.multiplying, form.rounding, form.finishing = FIGURES[name][:3]
-    form.least_error, form.error_growth, form.most_error = FIGURES[name][3:]
+    form.multiplying, form.rounding, form.finishing = COSTS[name]
+    form.least_error, form.error_growth, form.most_error = ERRORS[name]
+    form.is_coarse = form.error(1) > 0  # beside float32
     return form
 
 
@@ -93,7 +101,7 @@ def available(str isa_name, bint modelled=False):
 
 @cache
 def for_precision(isa_name, precision):
-    names = {"highest": ["bfloat16 x3"], "high": ["bfloat16 x3", "bfloat16 x2"], "medium": FIGURES}[precision]
+    names = {"highest": ["bfloat16 x3"], "high": ["bfloat16 x3", "bfloat16 x2"], "medium": COSTS}[precision]
     return tuple([form for name, form in available(isa_name).items() if name in names])
 
 
@@ -102,12 +110,12 @@ cpdef tuple allowed():
     return for_precision(runtime.get_isa(), mode.precision) if forced is None else forced
 
 
-cdef Form cheapest(Index rows, Index depth, Index columns):
+cdef Form cheapest(Index rows, Index depth, Index columns, double most_error=INFINITY):
     """The form for a plain product, or None for float32."""
     cdef Form form, best = None
     cdef double least = 1 if forced is None else INFINITY
     for form in allowed() if min(rows, columns) > 16 or forced is not None else ():
-        if form.share(rows, depth, columns) < least:
+        if form.share(rows, depth, columns) < least and form.error(depth) <= most_error:
             best, least = form, form.share(rows, depth, columns)
     return best
 

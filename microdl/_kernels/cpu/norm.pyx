@@ -129,8 +129,8 @@ cdef class Norm(Passes):
             self.run(passes.gradient_sums, x_grad, True)
             self.settle(measured)
             weight_grad, bias_grad = self.over_samples(1), self.over_samples(0)
-            if passes.is_costly:  # it has left the gradient before the activation
-                passes, self.stretch.g = self.kernels.gates, floats(x_grad)
+            if passes.is_costly:  # it has left the gradient before the activation, so now there is no gate
+                passes, self.stretch.g = &self.kernels.gates[0], floats(x_grad)
         if needs[0] == 0:
             self.run(passes.gradient, x_grad)
         return x_grad, weight_grad, bias_grad

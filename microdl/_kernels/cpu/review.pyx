@@ -20,7 +20,6 @@ cnp.import_array()
 cdef double TOLERANCE = 1e-4  # a result is faint if the tile's typical rounding error is more than this share of it
 cdef double MARGIN = 32  # and lost if it is within this many such errors of zero
 cdef double COARSE_FAINT = 0.01, COARSE_LOST = 1e-4  # of the largest product. Above them, chance raises many doubts.
-cdef double COARSE_MARGIN = 8  # a form's errors have a shorter tail than float32's
 cdef float LONE = 16  # how much less a faint sum counts when it is alone in its vector
 cdef Index PROBES = 32  # terms tried, to tell a sum that is zero by chance from one that is empty
 cdef Index GATHERED = 16  # windows in a task
@@ -108,14 +107,14 @@ cdef class Review:
     def __init__(self, Stencil stencil not None, cnp.ndarray source not None, cnp.ndarray target not None):
         self.stencil, self.source, self.target = stencil, <float*>source.data, <float*>target.data
         self.judge.faint = max(stencil.noise / TOLERANCE, min(stencil.coarse_noise / TOLERANCE, COARSE_FAINT))
-        self.judge.lost = max(stencil.noise * MARGIN, min(stencil.coarse_noise * COARSE_MARGIN, COARSE_LOST))
+        self.judge.lost = max(stencil.noise * MARGIN, min(stencil.coarse_noise * MARGIN, COARSE_LOST))
 
 
-def is_masked(cnp.ndarray weight not None):
-    """Whether a sample of a dense float32 weight has a zero. Such filters get no coarse form."""
-    cdef uint64_t number, size = cnp.PyArray_SIZE(weight)
+def is_masked(cnp.ndarray array not None):
+    """Whether a sample of a dense float32 array has a zero."""
+    cdef uint64_t number, size = cnp.PyArray_SIZE(array)
     for number in range(1, 65):
-        if size and (<float*>weight.data)[(number * GOLDEN >> 12) % size] == 0:
+        if size and (<float*>array.data)[(number * GOLDEN >> 12) % size] == 0:
             return True
     return False
 
@@ -234,7 +233,8 @@ cdef class TapReview(Review):
     def __init__(self, stencil, source, target):
         Review.__init__(self, stencil, source, target)
         self.limits = np.zeros(self.stencil.target_channels, np.float32)  # so that each is one thread's
-        self.judge.lost, self.judge.suspects = max(self.judge.lost, self.stencil.coarse_noise * COARSE_MARGIN), True
+        self.judge.lost = max(self.judge.lost, self.stencil.coarse_noise * MARGIN / 2)  # more would zero too many sums
+        self.judge.suspects = True
 
     cdef void hear(self, const Doubt* doubt, Index tap, Index input, Index output) noexcept nogil:
         """`output` counts over all groups, and `input` within its group."""

@@ -1,8 +1,8 @@
 // The form of scaled 16-bit integers. Each row and column is scaled to a Euclidean norm under the root of 2^31, so by
 // Cauchy and Schwarz no sum can overflow.
 //
-// Every sum then has about the same error, NOISE, whatever its size. A row whose sums are small beside that, as when an
-// outlier meets zeros, is done again in float32.
+// A row or column whose outliers would leave its typical term few digits stays in float32. Otherwise every sum has
+// about the same error, NOISE, and a row whose sums are small beside that, is done again.
 #pragma once
 #include "rounding.h"
 #include "trickle.h"
@@ -17,12 +17,12 @@ namespace {
 
 struct Integers {
     static constexpr int PIECES = 1, BAND = 6, CHUNK = WIDTH;
-    static constexpr float NORM = 46000, MOST = 32767, NOISE = NORM * 0.41f, TOLERANCE = 3e-3f;
+    static constexpr float NORM = 46000, MOST = 32767, TYPICAL = 128, NOISE = NORM * 0.41f, TOLERANCE = 3e-3f;
 
-    static INLINE Floats unit(const Sizes& sizes, bool may_be_masked) {
+    static INLINE Floats unit(const Sizes& sizes, int least_nonzero) {
         const Floats unit = max(sqrt(sizes.squares) * (1 / NORM), sizes.largest * (1 / MOST));
         const Ints in_range = (sizes.largest > 0x1p-50f) & (sizes.largest < 0x1p50f);  // or its square would not be
-        const Ints fits = may_be_masked ? in_range & (sizes.least > 0) : in_range;
+        const Ints fits = in_range & sizes.are_typically(unit * TYPICAL) & (sizes.nonzero >= least_nonzero);
         return sizes.largest == 0 ? Floats{} : fits ? unit : broadcast(UNFIT);
     }
     static INLINE void split(Floats low, Floats high, Floats factor, Words* words) {

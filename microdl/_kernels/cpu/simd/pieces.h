@@ -12,10 +12,10 @@ template <int Count>
 struct Pieces {
     static constexpr int PIECES = Count, BAND = TILE, CHUNK = TILE;
 
-    // A tiny number's last piece would count as zero, a huge one may round to infinity, and infinity's second is NaN.
-    static INLINE Floats unit(const Sizes& sizes, bool) {
-        const Words tiny = Words(broadcast(0x1p-100f));
-        return (sizes.largest < 0x1p60f) & (sizes.below_tiniest >= tiny) ? broadcast(1.f) : broadcast(UNFIT);
+    // Products of tiny numbers' last pieces would count as zero, and a huge number's first may be infinite.
+    static INLINE Floats unit(const Sizes& sizes, int) {
+        const Words tiny = Words(broadcast(0x1p-50f));
+        return (sizes.largest < 0x1p50f) & (sizes.below_tiniest >= tiny) ? broadcast(1.f) : broadcast(UNFIT);
     }
     static INLINE void split(Floats low, Floats high, Floats, Words* words) {
         const auto nearest = [](Floats x) LAMBDA { return (Words(x) + 0x8000) & 0xffff0000; };

@@ -1,7 +1,8 @@
 // What the forms share: the walks that round their operands, and the way back to float32.
 //
 // A form has `PIECES`, `BAND`, `CHUNK` and two functions. `unit` says what 1 stands for in a row or column: NaN if the
-// form cannot hold it. `split` rounds two vectors of terms, given the inverse of that unit.
+// form cannot hold it, or if it is a scaled form and fewer terms than it is told are not zero.
+// `split` rounds two vectors of terms, given the inverse of that unit.
 #pragma once
 #include <utility>
 
@@ -17,19 +18,23 @@ constexpr float UNFIT = __builtin_nanf("");
 
 // Of the terms that each lane has seen. A form pays only for those that it reads.
 struct Sizes {
-    Floats squares{}, largest{}, least = broadcast(INF);
+    Floats squares{}, largest{};
+    Ints nonzero{}, logarithms{};  // how many, and the sum of their bits, in which 1 << 8 is a factor of two
     Words below_tiniest = ~Words{};  // the bits of the least that is not zero, less one
 
     INLINE void add(Floats low, Floats high) {
-        squares += low * low + high * high;
-        largest = larger(largest, larger(abs(low), abs(high))), least = smaller(least, smaller(abs(low), abs(high)));
-        below_tiniest = min(below_tiniest, min(Words(abs(low)) - 1, Words(abs(high)) - 1));
+        const Ints first = Ints(abs(low)), second = Ints(abs(high));
+        squares += low * low + high * high, largest = larger(largest, Floats(max(first, second)));
+        nonzero -= (first > 0) + (second > 0), logarithms += Ints((Words(first) + Words(second)) >> 15);
+        below_tiniest = min(below_tiniest, min(Words(first) - 1, Words(second) - 1));
     }
     INLINE void join_lanes() {
-        squares = broadcast(sum_lanes<float>(squares));
-        largest = Floats(broadcast(largest_lane<int>(Ints(largest))));
+        squares = broadcast(sum_lanes<float>(squares)), largest = Floats(broadcast(largest_lane<int>(Ints(largest))));
+        nonzero = broadcast(sum_lanes<int>(nonzero)), logarithms = broadcast(sum_lanes<int>(logarithms));
         below_tiniest = ~broadcast(largest_lane<unsigned>(~below_tiniest));
     }
+    // Whether the geometric mean of those that are not zero is at least this.
+    INLINE Ints are_typically(Floats size) const { return logarithms >= nonzero * (Ints(size) >> 15); }
 };
 
 INLINE Index round_up(Index size, Index step) { return (size + step - 1) / step * step; }
@@ -63,7 +68,8 @@ INLINE Floats round_terms(const Product& p, const Layout<Form>& layout, bool may
     Sizes sizes;
     walk([&](Floats low, Floats high, Index) LAMBDA { sizes.add(low, high); }, true);
     if (Along) sizes.join_lanes();
-    const Floats unit = Form::unit(sizes, may_be_masked), factor = unit > 0 ? 1 / unit : Floats{};
+    const Floats unit = Form::unit(sizes, may_be_masked ? 2 * layout.half * p.run_count : 0);
+    const Floats factor = unit > 0 ? 1 / unit : Floats{};
     const auto write = [&](Floats low, Floats high, Index pair) LAMBDA {
         Words words[Form::PIECES];
         Form::split(low, high, factor, words);
