@@ -135,7 +135,7 @@ def finetune(args):
             checkpoint_dir=args.checkpoints and args.checkpoints / stage,
         )
         trainer.print(f"{stage} stage")
-        history = trainer.fit(train_loader, val_loader, epochs=epochs)
+        trainer.fit(train_loader, val_loader if len(val_set) <= len(train_set) else None, epochs=epochs)
 
     scores = trainer.predict(val_loader).cpu()
     labels = microdl.cat([labels for _, labels in val_loader])
@@ -145,7 +145,7 @@ def finetune(args):
         matrix.update(scores, labels)
         matrix.plot(args.out / "confusion.png")
         save_mistakes(val_set, scores, labels, classes, prepare, args.out / "mistakes.png")
-    trainer.print(f"test accuracy: {history['val_accuracy'][-1]:.2%}")
+    trainer.print(f"test accuracy: {(scores.argmax(1) == labels).float().mean():.2%}")
 
 
 def predict(args):
