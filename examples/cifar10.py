@@ -31,7 +31,7 @@ def parse_arguments():
     parser.add_argument("--epochs", type=int, default=10, metavar="N", help="passes over the data (default: 10)")
     parser.add_argument("--batch-size", type=int, default=128, metavar="N", help="images in a step (default: 128)")
     parser.add_argument("--lr", type=float, default=0.15, help="the peak learning rate (default: 0.15)")
-    parser.add_argument("--autocast", action="store_true", help="multiply in 16 bits: quicker, and less precise")
+    parser.add_argument("--autocast", action="store_true", help="multiply in 16 bits, if MICRODL_ISA=amx")
     parser.add_argument("--device", default="cpu", help="cpu (the default) or cuda")
     parser.add_argument("--checkpoints", metavar="DIR", help="save progress here, and resume from it")
     parser.add_argument(

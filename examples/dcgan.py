@@ -23,7 +23,7 @@ def parse_arguments():
     parser.add_argument("--download", action="store_true", help="fetch missing files into --data (default: data)")
     parser.add_argument("--width", type=int, default=32, metavar="N", help="channels at 14x14 (default: 32)")
     parser.add_argument("--epochs", type=int, default=15, metavar="N", help="passes over the data (default: 15)")
-    parser.add_argument("--autocast", action="store_true", help="multiply in 16 bits: quicker, and less precise")
+    parser.add_argument("--autocast", action="store_true", help="multiply in 16 bits, if MICRODL_ISA=amx")
     parser.add_argument("--device", default="cpu", help="cpu (the default) or cuda")
     parser.add_argument("--checkpoints", metavar="DIR", help="save progress here, and resume from it")
     parser.add_argument("--out", type=Path, default=".", metavar="DIR", help="save samples.png here (default: .)")

@@ -26,7 +26,7 @@ def parse_arguments():
     parser.add_argument("--weights", help="a file, or a name on Hugging Face (default: download torchvision's)")
     parser.add_argument("--size", type=int, metavar="N", help="pixels along a side (default: 224; 128 if tiny)")
     parser.add_argument("--epochs", type=int, default=16, metavar="N", help="passes once unfrozen (default: 16)")
-    parser.add_argument("--autocast", action="store_true", help="multiply in 16 bits: quicker, and less precise")
+    parser.add_argument("--autocast", action="store_true", help="multiply in 16 bits, if MICRODL_ISA=amx")
     parser.add_argument("--device", default="cpu", help="cpu (the default) or cuda")
     parser.add_argument("--checkpoints", type=Path, metavar="DIR", help="save progress here, and resume from it")
     parser.add_argument("--out", type=Path, default=".", metavar="DIR", help="the model and pictures (default: .)")

@@ -21,7 +21,7 @@ def parse_arguments():
     parser.add_argument("--download", action="store_true", help="fetch missing files into --data (default: data)")
     parser.add_argument("--fashion", action="store_true", help="use Fashion-MNIST in place of the digits")
     parser.add_argument("--epochs", type=int, default=3, metavar="N", help="passes over the data (default: 3)")
-    parser.add_argument("--autocast", action="store_true", help="multiply in 16 bits: quicker, and less precise")
+    parser.add_argument("--autocast", action="store_true", help="multiply in 16 bits, if MICRODL_ISA=amx")
     parser.add_argument("--device", default="cpu", help="cpu (the default) or cuda")
     parser.add_argument("--checkpoints", metavar="DIR", help="save progress here, and resume from it")
     parser.add_argument("--plots", type=Path, metavar="DIR", help="save the curves and a picture of the mistakes here")

@@ -34,7 +34,7 @@ def parse_arguments():
     parser.add_argument("--size", type=int, default=64, metavar="N", help="pixels along a side (default: 64)")
     parser.add_argument("--width", type=int, default=12, metavar="N", help="channels at full size (default: 12)")
     parser.add_argument("--epochs", type=int, default=12, metavar="N", help="passes over the data (default: 12)")
-    parser.add_argument("--autocast", action="store_true", help="multiply in 16 bits: quicker, and less precise")
+    parser.add_argument("--autocast", action="store_true", help="multiply in 16 bits, if MICRODL_ISA=amx")
     parser.add_argument("--device", default="cpu", help="cpu (the default) or cuda")
     parser.add_argument("--checkpoints", metavar="DIR", help="save progress here, and resume from it")
     parser.add_argument("--out", type=Path, default=".", metavar="DIR", help="the model and masks.png (default: .)")

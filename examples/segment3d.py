@@ -22,7 +22,7 @@ def parse_arguments():
     parser.add_argument("--volumes", type=int, default=96, metavar="N", help="volumes to train on (default: 96)")
     parser.add_argument("--width", type=int, default=8, metavar="N", help="channels at full size (default: 8)")
     parser.add_argument("--epochs", type=int, default=8, metavar="N", help="passes over the data (default: 8)")
-    parser.add_argument("--autocast", action="store_true", help="multiply in 16 bits: quicker, and less precise")
+    parser.add_argument("--autocast", action="store_true", help="multiply in 16 bits, if MICRODL_ISA=amx")
     parser.add_argument("--device", default="cpu", help="cpu (the default) or cuda")
     parser.add_argument("--checkpoints", metavar="DIR", help="save progress here, and resume from it")
     parser.add_argument("--out", type=Path, default=".", metavar="DIR", help="save slices.png here (default: .)")

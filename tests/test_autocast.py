@@ -7,29 +7,28 @@ import pytest
 
 import microdl
 from microdl import amp, nn
-from microdl._kernels.cpu import forms, runtime
+from microdl._kernels.cpu import forms
 from microdl._kernels.mode import mode
 from microdl.backends import cpu
 from microdl.nn import functional as F
 from microdl.utils.checkpoint import checkpoint
 from microdl.utils.data import DataLoader, TensorDataset
 
-with microdl.autocast("cpu"):
-    is_quicker = any(form.share(500, 256, 256) < 1 for form in forms.allowed())
-needs_a_quicker_form = pytest.mark.skipif(not is_quicker, reason="float32 is the quickest on this processor")
-
 PRODUCTS = {
     "linear": (F.linear, (300, 256), (256, 256)),
     "matmul": (microdl.matmul, (2, 200, 256), (2, 256, 200)),
     "1x1": (F.conv2d, (2, 256, 14, 14), (256, 256, 1, 1)),
-    "3x3": (lambda x, weight: F.conv2d(x, weight, padding=1), (32, 192, 8, 8), (192, 192, 3, 3)),
+    "3x3": (lambda x, weight: F.conv2d(x, weight, padding=1), (4, 256, 6, 6), (256, 256, 3, 3)),
     "transposed": (lambda x, weight: F.conv_transpose2d(x, weight, stride=2), (4, 256, 12, 12), (256, 256, 2, 2)),
 }
 
 
 @pytest.fixture(autouse=True)
-def restore_precision():
+def matrix_unit():
+    """A model of it, so that the modes differ on any processor."""
+    forms.offer(tuple(forms.Form(pieces, modelled=True) for pieces in (3, 2, 1)))
     yield
+    forms.offer(None)
     microdl.set_float32_matmul_precision("highest")
 
 
@@ -48,23 +47,21 @@ def errors(name, forward_cast, backward_cast=False, wrap=lambda function, *args:
     return np.array([((single - double).norm() / double.norm()).item() for single, double in zip(*found, strict=True)])
 
 
-@needs_a_quicker_form
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_both_gradients_follow_the_mode_that_they_were_recorded_under(name):
-    assert (errors(name, False, backward_cast=True) < 2e-5).all()
+    assert (errors(name, False, backward_cast=True) < 3e-6).all()
     coarse = errors(name, True)
-    assert (coarse > (1e-6 if runtime.get_isa() == "amx" else 2e-5)).all()
+    assert (coarse > 4e-6).all()
     assert (coarse < 4e-3).all()
 
 
-@needs_a_quicker_form
 def test_the_precision_is_a_setting_of_the_process():
     microdl.set_float32_matmul_precision("medium")
     with ThreadPoolExecutor(1) as pool:
         assert (pool.submit(errors, "linear", False).result() > 2e-5).all()
     microdl.set_float32_matmul_precision("high")
     assert microdl.get_float32_matmul_precision() == "high"
-    assert (errors("linear", False) < 2e-5).all()
+    np.testing.assert_allclose(errors("linear", False), 4.5e-6, rtol=0.2)
     with pytest.raises(ValueError, match=r"'highest', 'high', 'medium'.*got 'low'"):
         microdl.set_float32_matmul_precision("low")
 
@@ -169,8 +166,13 @@ def test_the_trainer_runs_every_kind_of_step_under_it(autocast):
     assert not microdl.is_autocast_enabled("cpu")
 
 
-@needs_a_quicker_form
 def test_the_planner_keeps_float32_where_that_is_quicker():
     with microdl.autocast("cpu"):
         assert " in " in cpu.conv_algorithms(nn.Conv2d(256, 256, 3), microdl.empty(16, 256, 18, 18))["forward"]
         assert " in " not in cpu.conv_algorithms(nn.Conv2d(3, 8, 3), microdl.empty(16, 3, 18, 18))["forward"]
+
+
+def test_without_the_matrix_unit_every_mode_is_float32(monkeypatch):
+    forms.offer(None)
+    monkeypatch.setattr(forms, "real_forms", tuple)  # as when the system refuses it
+    assert (errors("linear", True) == errors("linear", False)).all()

@@ -62,7 +62,7 @@ class Trainer(Evaluator):
         checkpoint_dir: save here after every epoch and on Ctrl-C or SIGTERM, and resume from here.
         clip_grad_norm: scale the gradients down to this total norm.
         accumulate: the number of batches whose gradients make one step.
-        autocast: run every step under `microdl.autocast`, whose products are quicker and less precise.
+        autocast: run every step under `microdl.autocast`, which lets products be less precise.
         scheduler_interval: "step" or "epoch", in place of each scheduler's own.
         share_data: under MPI, divide the data among the ranks. Pass False if each rank loads its own.
         progress: show a bar, and a line for each epoch.

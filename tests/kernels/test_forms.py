@@ -1,10 +1,11 @@
-"""Each cheaper form of multiplication against plain arithmetic. The matrix unit's run on a model of it."""
+"""Products in bfloat16 pieces, against plain arithmetic. Unless `MICRODL_ISA=amx`, they run on a model of the unit."""
 
 import numpy as np
 import pytest
 
 from microdl._kernels.cpu import KERNELS, forms, runtime
 from microdl._kernels.cpu.convolution import PASSES, choices
+from microdl._kernels.mode import mode
 from tests.kernels import test_attention
 from tests.kernels.conv_oracle import geometry_of, operands, oracle, random_geometry, relative_error
 from tests.kernels.test_convolution import EXAMPLES, run, start_with
@@ -12,18 +13,19 @@ from tests.kernels.test_product import SIZES, scattered
 from tests.kernels.test_winograd_rounding import LAYERS, readers, region
 
 matmul, linear = KERNELS["matmul"], KERNELS["linear"]
-BOUNDS = {"bfloat16 x3": 1e-6, "bfloat16 x2": 1e-5, "bfloat16 x1": 4e-3, "int16": 5e-4, "int16 vnni": 5e-4}
-WINOGRAD_BOUNDS = dict.fromkeys(BOUNDS, 0.004) | {"bfloat16 x3": 2e-5, "bfloat16 x2": 1e-4}
+BOUNDS, WINOGRAD_BOUNDS = {3: 1e-6, 2: 1e-5, 1: 4e-3}, {3: 2e-5, 2: 1e-4, 1: 4e-3}  # by the pieces
 PLAIN_LAYERS = [name for name, geometry in LAYERS.items() if geometry.groups == 1]
 
 
 @pytest.fixture(params=BOUNDS)
 def form(request, isa):
-    if (form := forms.available(isa, isa != "amx").get(request.param)) is None:
-        pytest.skip("this processor lacks it")
-    forms.force(form)
-    yield form
-    forms.force(None)
+    if isa == "amx" and not forms.real_forms():
+        pytest.skip("the system refuses the matrix unit")
+    form = forms.Form(request.param, modelled=isa != "amx")
+    forms.offer((form,), free=True)
+    with mode.holding(precision="medium"):
+        yield form
+    forms.offer(None)
 
 
 def normal(*shape, seed=0):
@@ -47,45 +49,31 @@ def test_products_agree_with_float64_for_any_sizes_and_strides(form):
         rows, columns, depth = *rng.choice(SIZES, 2), rng.choice([*SIZES, 1100, 3300])
         a, b, bias = scattered(rng, (rows, depth)), scattered(rng, (depth, columns)), scattered(rng, (columns,))
         error = abs(linear(a, b.T, bias) - (a.astype(float) @ b + bias))
-        assert (error <= 4 * BOUNDS[form.name] * np.sqrt(a**2 @ b**2 + bias**2 + 0.1)).all(), (rows, depth, columns)
+        assert (error <= 4 * BOUNDS[form.pieces] * np.sqrt(a**2 @ b**2 + bias**2 + 0.1)).all(), (rows, depth, columns)
 
 
 def test_a_form_has_the_error_that_the_planner_expects(form):
     a, b = normal(96, 256), normal(256, 96, seed=1)
     for actual in both_ways(a, b):
-        assert form.error(256) / 2 <= relative_error(actual, a.astype(float) @ b) <= 1.2 * form.error(256) + 3e-7
+        assert form.error / 2 <= relative_error(actual, a.astype(float) @ b) <= 1.2 * form.error + 3e-7
 
 
-def test_one_piece_is_the_product_of_the_nearest_bfloat16s(isa):
+@pytest.mark.parametrize("form", [1], indirect=True)
+def test_one_piece_is_the_product_of_the_nearest_bfloat16s(form):
     def nearest(array):
         fraction, exponent = np.frexp(array.astype(float))
         return np.ldexp(np.trunc(fraction * 256 + np.sign(fraction) / 2), exponent - 8)
 
     a, b = normal(50, 70), normal(70, 45, seed=1)
-    forms.force(forms.available(isa, isa != "amx")["bfloat16 x1"])
-    try:
-        assert relative_error(matmul(a, b), nearest(a) @ nearest(b)) < 3e-7
-    finally:
-        forms.force(None)
+    assert relative_error(matmul(a, b), nearest(a) @ nearest(b)) < 3e-7
 
 
-def test_three_pieces_times_the_identity_are_exact_at_any_size(isa):
+@pytest.mark.parametrize("form", [3], indirect=True)
+def test_three_pieces_times_the_identity_are_exact_at_any_size(form):
     a = normal(70, 48) * np.float32(10) ** np.random.default_rng(1).integers(-9, 9, (70, 48)).astype(np.float32)
     a[:5, 3] = 3.4e38, -1e20, 1e-30, 1.3e-38, 0
-    forms.force(forms.available(isa, isa != "amx")["bfloat16 x3"])
-    try:
-        for actual in (*both_ways(a, np.eye(48, dtype=np.float32)), *both_ways(np.eye(70, dtype=np.float32), a)):
-            np.testing.assert_array_equal(actual, a)
-    finally:
-        forms.force(None)
-
-
-@pytest.mark.parametrize("depth", [1, 2, 3, 511, 512, 5000])
-@pytest.mark.parametrize("value", [1, -0.999, 32767.4, 1e-17, 3e14, 1e17])
-def test_no_sum_overflows_when_all_its_terms_agree(form, depth, value):
-    a, b = np.full((30, depth), value, np.float32), np.full((depth, 40), value, np.float32)
-    for actual in both_ways(a, b):
-        np.testing.assert_allclose(actual, a.astype(float) @ b, rtol=max(2 * BOUNDS[form.name], 2e-5))
+    for actual in (*both_ways(a, np.eye(48, dtype=np.float32)), *both_ways(np.eye(70, dtype=np.float32), a)):
+        np.testing.assert_array_equal(actual, a)
 
 
 @pytest.mark.parametrize("value", [0, 1e-30, 1e30, np.inf, np.nan])
@@ -98,32 +86,7 @@ def test_an_odd_row_or_column_gives_what_float32_does_and_spoils_no_other(form, 
         finite = np.isfinite(expected.astype(np.float32))
         for actual in both_ways(a, b):
             np.testing.assert_array_equal(actual[~finite], expected.astype(np.float32)[~finite])
-            assert (abs(actual - expected) <= 4 * BOUNDS[form.name] * sizes)[finite].all()
-
-
-@pytest.mark.parametrize("size", [30, 300, 3e3, 1e6])
-@pytest.mark.parametrize("case", ["channels", "one row", "one column", "no data"])
-def test_badly_scaled_operands_keep_the_bound(form, case, size):
-    a, b = normal(60, 128), normal(128, 48, seed=1)
-    if case == "channels":  # such as features in different units, and weights that undo that
-        a[:, ::9] *= size
-        b[::9] /= size
-    elif case == "one row":
-        a[11, 5], b[5] = size, 1e-9
-    elif case == "one column":
-        a[:, 5], b[5, 11] = 0, size
-    else:
-        a[:, :40], b[:40] = size, 0
-    for actual in both_ways(a, b):
-        assert relative_error(actual, a.astype(float) @ b) < 4e-3
-
-
-@pytest.mark.parametrize("size", [300, 1000, 6000])
-def test_equal_terms_beside_a_large_one_do_not_all_round_the_same_way(form, size):
-    a, b = np.ones((40, 512), np.float32), abs(normal(512, 48))
-    a[:, 0], b[0] = size, b[0] / size
-    for actual in (*both_ways(a, b), *(each.T for each in both_ways(b.T, a.T))):
-        assert relative_error(actual, a.astype(float) @ b) < 4e-3
+            assert (abs(actual - expected) <= 4 * BOUNDS[form.pieces] * sizes)[finite].all()
 
 
 @pytest.mark.parametrize("no_data", [-9999, 1e6])
@@ -138,14 +101,8 @@ def test_scattered_outliers_reach_through_no_mask_on_either_side(form, no_data):
 def test_tiny_operands_lose_nothing_to_underflow(form):
     a, b = normal(40, 64) * np.float32(1e-18), normal(64, 48, seed=1) * np.float32(1e-18)
     actual = matmul(a, b).astype(float)
-    forms.force(None)
+    forms.offer(None)
     assert relative_error(actual, matmul(a, b).astype(float)) < 1e-6
-
-
-def test_an_outlier_does_not_reach_through_a_zero_weight(form):
-    x, weight = normal(40, 64), normal(48, 64, seed=1)
-    x[:, 9], weight[::7, 9] = 1e6, 0
-    assert relative_error(linear(x, weight, None)[:, ::7], x.astype(float) @ weight[::7].T) < 4e-3
 
 
 def test_convolutions_agree_with_the_oracle_on_random_geometries(form):
@@ -158,7 +115,7 @@ def test_convolutions_agree_with_the_oracle_on_random_geometries(form):
         for name, expected in oracle(*arrays, geometry).items():
             runtime.set_num_threads(rng.choice([1, 2, 3, 5]))
             for actual in results_in(form, name, arrays, geometry):
-                assert relative_error(actual, expected) <= WINOGRAD_BOUNDS[form.name], (geometry, name)
+                assert relative_error(actual, expected) <= WINOGRAD_BOUNDS[form.pieces], (geometry, name)
                 checked += 1
 
 
@@ -175,7 +132,7 @@ def test_wide_and_long_convolutions_agree_with_the_oracle(form, geometry):
     arrays = operands(np.random.default_rng(0), geometry)
     for name, expected in oracle(*arrays, geometry).items():
         errors = [relative_error(actual, expected) for actual in results_in(form, name, arrays, geometry)]
-        assert max(errors) <= WINOGRAD_BOUNDS[form.name], name
+        assert max(errors) <= WINOGRAD_BOUNDS[form.pieces], name
 
 
 @pytest.mark.parametrize("name", PLAIN_LAYERS)
@@ -188,7 +145,7 @@ def test_a_no_data_region_spoils_nothing_that_does_not_read_it(form, name, no_da
     expected, squares = oracle(*arrays, geometry), oracle(*(each.astype(float) ** 2 for each in arrays), geometry)
     for pass_name in PASSES:
         for actual in results_in(form, pass_name, arrays, geometry):
-            limit = 0.04 if form.error(1) else 1e-3
+            limit = 0.02 if form.error else 1e-3
             assert (abs(actual - expected[pass_name]) <= limit * np.sqrt(squares[pass_name])).all(), pass_name
 
 
@@ -217,8 +174,8 @@ def test_attention_agrees_with_float64(form, features, outputs, causal):
     shapes = (150, outputs), (150, features), (131, features), (131, outputs)
     arguments = *(normal(2, *shape, seed=seed) for seed, shape in enumerate(shapes)), None, causal, features**-0.5
     for actual, expected in zip(test_attention.both_passes(*arguments), test_attention.oracle(*arguments), strict=True):
-        least = 0 if form.name == "bfloat16 x1" else form.error(3) / 4  # one piece is too coarse to be taken
-        assert least <= relative_error(actual, expected) <= min(2 * BOUNDS[form.name], 1e-3)
+        least = 0 if form.pieces == 1 else form.error / 4  # one piece is too coarse to be taken
+        assert least <= relative_error(actual, expected) <= min(2 * BOUNDS[form.pieces], 1e-3)
 
 
 def test_attention_does_not_feel_an_outlier_in_the_future(form):

@@ -47,9 +47,6 @@ cdef enum:
     ENOUGH_TASKS = 16  # with fewer heads, backward shares out each one's queries
 
 
-cdef double MOST_ERROR = 2e-4  # of a form of multiplication, since the exponential magnifies that of the scores
-
-
 cdef inline Matrix cut_rows(char** scratch, Index rows, Index pitch) noexcept nogil:
     """Takes a matrix from the front of the scratch."""
     scratch[0] += rows * pitch * ITEM
@@ -79,11 +76,11 @@ cdef class Attention(Job):
         self.bands = max(ceil_div(self.queries - (QUERY_PITCH - QUERIES), QUERIES), 1)
         self.mask = None if mask is None else np.broadcast_to(mask, (*query.shape[:query.ndim - 1], self.keys))
         depth = min(self.features, self.outputs)
-        self.form = cheapest(min(self.keys, KEYS), depth, min(self.queries, QUERIES), MOST_ERROR)
+        self.form = cheapest(min(self.keys, KEYS), depth, min(self.queries, QUERIES), 2)  # exp magnifies errors
         if self.form is not None:
             side = max(self.features, self.outputs, <Index>QUERY_PITCH)
-            self.rounded_a_bytes = self.form.a_bytes(side, 1, side)
-            self.rounded_b_bytes = self.form.b_bytes(1, side, self.kernels.widest)
+            self.rounded_a_bytes = self.form.room(side, 1, side)
+            self.rounded_b_bytes = self.form.room(self.kernels.widest, 1, side)
             self.room_bytes = self.rounded_a_bytes + self.rounded_b_bytes + round_up(side * sizeof(Offsets), 64)
             self.engage = self.form.kernels.engage
 
@@ -128,9 +125,7 @@ cdef class Attention(Job):
     cdef void multiply_rounded(self, Panel* panel, bint is_first, char* room) noexcept nogil:
         cdef char* b = room + self.rounded_a_bytes
         cdef Offsets* rows = <Offsets*>(b + self.rounded_b_bytes)
-        cdef Rounded rounded = Rounded(  # b is rounded last, so its room is spare until then
-            a=room, b=b, spare=b, plain=self.kernels, prefetch=&panel.prefetch, gain=1, may_be_masked=True
-        )
+        cdef Rounded rounded = Rounded(room, b, b, self.kernels, &panel.prefetch)  # b's room is spare at first
         cdef Product p = with_table(panel, rows)
         if is_first:
             list_rows(panel, rows)

@@ -58,14 +58,14 @@ def direct_choices(correlation: Correlation, lanes: int, for_weight: bool) -> It
 
 
 def rounded_choices(correlation: Correlation, lanes: int, for_weight: bool, form: Form) -> Iterator[Choice]:
-    """The direct algorithm in a cheaper form, which unfolds each block as it rounds it."""
+    """The direct algorithm on the matrix unit, which unfolds each block as it rounds it."""
     _, axes, _, inputs, outputs, _ = correlation
     sources, pixels, pairs = _count(correlation)
     terms, vectors = pairs / pixels * inputs, math.ceil(outputs / lanes)
     rows, depth = (terms, min(pixels, 144)) if for_weight else (pixels, terms)
     run = axes[2].phases[0].taps * inputs if inputs < 64 else inputs
     share = form.share(rows, depth, outputs) * (1 if for_weight else math.ceil(run / (2 * lanes)) * 2 * lanes / run)
-    if inputs > 1 and share < math.inf and form.error(depth) <= form.most_error:
+    if inputs > 1 and share < math.inf:
         moves = MOVE * (sources * inputs / lanes + pixels * vectors) + PACK * correlation.taps * inputs * vectors
         yield Choice(moves + pairs * inputs * (RUN / run + share * vectors), "direct", correlation, form=form)
 
@@ -143,10 +143,10 @@ def _winograd_cost(
     tiles, channels, share = phase.batch * depth.tiles * height.tiles * width.tiles, parts * phase.inputs, 1.0
     if form is not None:
         rows, terms = (channels, min(tiles, ROUNDED_TILES)) if for_weight else (tiles, channels)
-        if form.error(terms) * error_gain(option) > form.most_error:
+        if form.error * error_gain(option) > form.most_error:
             return math.inf
         share = form.share(rows, terms, phase.outputs)
-        error = max(error, min(form.error(terms), COARSE_ERROR) * error_gain(option))
+        error = max(error, min(form.error, COARSE_ERROR) * error_gain(option))
 
     def sweeps(rows: int, columns: int) -> float:
         """The cost of transforming one vector of a tile that brings this many new rows and columns."""

@@ -21,7 +21,7 @@ from microdl._kernels.cpu.direct import Direct
 from microdl._kernels.cpu.plan import Plan
 from microdl._kernels.cpu.pool import empty
 from microdl._kernels.cpu.product import vector_shape
-from microdl._kernels.cpu.review import PixelReview, TapReview, is_masked
+from microdl._kernels.cpu.review import PixelReview, TapReview
 from microdl._kernels.cpu.winograd import Winograd
 from microdl._kernels.geometry import ConvGeometry
 
@@ -60,7 +60,7 @@ def conv_weight_grad(x: np.ndarray, grad: np.ndarray, geometry: ConvGeometry) ->
     x, grad = _dense(x, geometry.input_shape, x.dtype, True), _dense(grad, geometry.output_shape, x.dtype, True)
     weight = empty(geometry.weight_shape, x.dtype)
     for direct in (force_direct, True):  # if Winograd's result cannot be trusted, start again
-        recipe = _find_recipe(geometry, x.itemsize, "weight_grad", direct, grad)
+        recipe = _find_recipe(geometry, x.itemsize, "weight_grad", direct)
         source, target = (grad, x) if recipe.is_backward else (x, grad)
         if not recipe.plans:
             weight.fill(0)
@@ -92,7 +92,7 @@ def _correlate(
     bias = None if bias is None else _dense(bias, target_shape[1:2], dtype)
     target = empty(target_shape, dtype, True)
     for direct in (force_direct, True):
-        recipe = _find_recipe(geometry, dtype.itemsize, pass_name, direct, weight)
+        recipe = _find_recipe(geometry, dtype.itemsize, pass_name, direct)
         if not recipe.covers_target:
             walk.assign(np.moveaxis(target, 1, -1), np.zeros((), dtype) if bias is None else bias)
         if all(_write_pixels(plan, source, weight, bias, target) for plan in recipe.plans):
@@ -150,14 +150,8 @@ def _dense(array: np.ndarray, shape: tuple[int, ...], dtype: np.dtype[Any], chan
     return copy
 
 
-def _find_recipe(
-    geometry: ConvGeometry, item: int, pass_name: str, direct: bool, factor: np.ndarray | None = None
-) -> Recipe:
-    """If the `factor` that multiplies the source has zeros, Winograd's review will need float32's accuracy."""
-    allowed = forms.allowed()
-    if allowed and factor is not None and item == 4 and is_masked(factor):
-        allowed = tuple(form for form in allowed if not form.is_coarse)
-    return _best_recipe(geometry, item, pass_name, direct, allowed, *_machine())
+def _find_recipe(geometry: ConvGeometry, item: int, pass_name: str, direct: bool) -> Recipe:
+    return _best_recipe(geometry, item, pass_name, direct, forms.allowed(), *_machine())
 
 
 def _machine() -> tuple[object, ...]:
@@ -205,5 +199,5 @@ def build(choice: Choice, item: int, pass_name: str) -> Recipe:
         plans = [Depthwise(choice.correlation, threads, for_weight)]
     else:
         plans = [Direct(choice.correlation, item, threads, choice.name, for_weight, choice.form)]
-    name = f"{choice.name} in {choice.form.name}" if choice.form else choice.name
+    name = f"{choice.name} in bfloat16 x{choice.form.pieces}" if choice.form else choice.name
     return Recipe(name, tuple(plans), choice.correlation.covers_target, choice.correlation.is_backward)

@@ -114,7 +114,6 @@ cdef class Direct(Plan):
         self.upstream_at = self.runs_at + round_up((self.pixels if for_weight else self.taps) * sizeof(Offsets), 64)
         self.scratch_bytes = self.upstream_at + round_up(for_weight * self.pixels * self.width * item, 64)
         if form is not None:  # each phase is unfolded as it is rounded
-            self.gain, self.may_be_masked = 1, not for_weight
             if for_weight:  # at worst, each pixel is a run and takes up a pair
                 self.adopt(form, self.phases, 0, terms, 1, 2 * self.pixels)
             else:

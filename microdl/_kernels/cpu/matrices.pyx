@@ -3,7 +3,7 @@
 cimport cython
 cimport numpy as cnp
 
-from microdl._kernels.cpu.forms cimport Form, Rounded, cheapest
+from microdl._kernels.cpu.forms cimport TILE, Form, Rounded, cheapest
 from microdl._kernels.cpu.pool cimport Block, empty, take
 from microdl._kernels.cpu.product cimport Ahead, Index, Kernels, Matrix, Offsets, Prefetch, Product, kernels_for
 from microdl._kernels.cpu.runtime cimport Job, ceil_div, isa, round_up, threads_for
@@ -148,10 +148,9 @@ cdef class Matmul(Job):
             self.slice_depth = min(self.kernels.lanes, 8) * LONGEST_SLICE
             self.block_columns, self.step_rows = self.columns, DOT_ROWS
         elif self.form is not None:  # as below, but it is the rounded operands that stay
-            self.streams_a = True
-            self.slice_depth = even_part(self.depth, 2 * LONGEST_SLICE if along_a else LONGEST_SLICE // 2, 32)
-            self.block_columns = min(B_BYTES // (self.slice_depth * 2 * self.form.kernels.pieces), self.columns)
-            self.step_rows = round_up(TILE_ROWS << (self.slice_depth <= 256), 2 * self.form.kernels.band)
+            self.streams_a, self.step_rows = True, 2 * TILE
+            self.slice_depth = even_part(self.depth, LONGEST_SLICE if along_a else LONGEST_SLICE // 2, 2 * TILE)
+            self.block_columns = min(B_BYTES // (self.slice_depth * 2 * self.form.pieces), self.columns)
         elif self.streams_a:  # a step's rows stay in the first-level cache, and the packed b in the second
             self.slice_depth = even_part(self.depth, 128 if is_tall else LONGEST_SLICE, 16)
             self.block_columns = min(B_BYTES // (self.slice_depth * ITEM), self.columns)
@@ -207,8 +206,8 @@ cdef class Matmul(Job):
         cdef Index panel = self.kernels.panel
         if self.form is not None:
             self.engage = self.form.kernels.engage
-            self.rounded_a_bytes = self.form.a_bytes(self.step_rows, 1, self.slice_depth)
-            self.spare_bytes = self.form.b_bytes(1, self.slice_depth, panel)
+            self.rounded_a_bytes = self.form.room(self.step_rows, 1, self.slice_depth)
+            self.spare_bytes = self.form.room(panel, 1, self.slice_depth)
             self.rounded_b_bytes = (self.block_columns // panel + 1) * self.spare_bytes
         cdef Index lines = 2 * (self.step_rows + self.block_columns + self.slice_depth)
         cdef Index rounded = self.rounded_a_bytes + self.rounded_b_bytes + self.spare_bytes
@@ -222,8 +221,7 @@ cdef class Matmul(Job):
         scratch.a = scratch.b + self.b_bytes
         scratch.rows = <Offsets*>(scratch.a + self.a_bytes)
         scratch.lines = <Ahead*>(scratch.rows + self.step_rows)
-        scratch.rounded.plain, scratch.rounded.gain = self.kernels, 1
-        scratch.rounded.may_be_masked = self.a.column_step == ITEM  # otherwise b is an activation, and c a gradient
+        scratch.rounded.plain = self.kernels
         return scratch
 
     cdef Slice first_slice(self, Index block) noexcept nogil:

@@ -58,8 +58,6 @@ cdef class Plan:
     cdef Index loaded_bytes, filter_bytes, scratch_bytes
     cdef list tables
     cdef Form form
-    cdef float gain
-    cdef bint may_be_masked
     cdef Index a_bytes, b_bytes, a_at, b_at, spare_at
 
     cdef char* keep(self, values, dtype) except NULL

@@ -33,7 +33,7 @@ cdef class Plan:
     - `loaded_bytes` for a block, `filter_bytes` for a panel and `scratch_bytes` for a thread, in multiples of 64.
 
     With a single block it may lower `slice_inputs`, and then gets a panel's source channels that many at a time.
-    To multiply in a cheaper form than float32 (forms.pyx), it calls `adopt` and overrides `products`.
+    To multiply on the matrix unit (forms.pyx), it calls `adopt` and overrides `products`.
     """
 
     def __init__(self, correlation, Index item, int threads, bint for_weight, bint across_groups=False):
@@ -80,7 +80,7 @@ cdef class Plan:
     cdef void adopt(self, Form form, Index sources, Index filters, Index rows, Index runs, Index length) noexcept:
         """Makes room for so many rounded operands after the float32 ones, for products up to this size."""
         self.form = form
-        self.a_bytes, self.b_bytes = form.a_bytes(rows, runs, length), form.b_bytes(runs, length, self.width)
+        self.a_bytes, self.b_bytes = form.room(rows, runs, length), form.room(self.width, runs, length)
         self.a_at, self.b_at, self.spare_at = self.loaded_bytes, self.filter_bytes, self.scratch_bytes
         self.loaded_bytes += sources * self.a_bytes
         self.filter_bytes += filters * self.b_bytes
@@ -95,7 +95,7 @@ cdef class Plan:
         cdef char* spare = work.scratch + self.spare_at
         cdef char* a = work.loaded + self.a_at + source * self.a_bytes
         cdef char* b = spare if self.for_weight else work.filters + self.b_at + filter * self.b_bytes
-        cdef Rounded rounded = Rounded(a, b, spare, self.kernels, &prefetch, self.gain, self.may_be_masked)
+        cdef Rounded rounded = Rounded(a, b, spare, self.kernels, &prefetch)
         if step == ROUND_SOURCE:
             if source % work.parts == work.part:
                 self.form.kernels.round_a(product, &rounded)

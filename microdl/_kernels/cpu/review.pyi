@@ -5,8 +5,6 @@ from microdl._kernels.cpu.correlation import Correlation
 class Stencil:
     correlation: Correlation
 
-def is_masked(array: np.ndarray) -> bool: ...
-
 class Review: ...
 
 class PixelReview(Review):

@@ -19,7 +19,7 @@ cnp.import_array()
 
 cdef double TOLERANCE = 1e-4  # a result is faint if the tile's typical rounding error is more than this share of it
 cdef double MARGIN = 32  # and lost if it is within this many such errors of zero
-cdef double COARSE_FAINT = 0.01, COARSE_LOST = 1e-4  # of the largest product. Above them, chance raises many doubts.
+cdef double COARSE_FAINT = 0.01  # of the largest product. Above it, too many results would be faint by chance.
 cdef float LONE = 16  # how much less a faint sum counts when it is alone in its vector
 cdef Index PROBES = 32  # terms tried, to tell a sum that is zero by chance from one that is empty
 cdef Index GATHERED = 16  # windows in a task
@@ -34,7 +34,7 @@ cdef class Stencil:
     """Which source pixels each target pixel reads, in one phase of a correlation.
 
     `noise` is the typical rounding error of a result, as a share of its tile's largest product. `coarse_noise` is
-    what a cheaper form of multiplication adds to it.
+    what multiplying in two bfloat16 pieces adds to it.
     """
 
     def __init__(self, correlation, float noise, float coarse_noise):
@@ -107,16 +107,7 @@ cdef class Review:
     def __init__(self, Stencil stencil not None, cnp.ndarray source not None, cnp.ndarray target not None):
         self.stencil, self.source, self.target = stencil, <float*>source.data, <float*>target.data
         self.judge.faint = max(stencil.noise / TOLERANCE, min(stencil.coarse_noise / TOLERANCE, COARSE_FAINT))
-        self.judge.lost = max(stencil.noise * MARGIN, min(stencil.coarse_noise * MARGIN, COARSE_LOST))
-
-
-def is_masked(cnp.ndarray array not None):
-    """Whether a sample of a dense float32 array has a zero."""
-    cdef uint64_t number, size = cnp.PyArray_SIZE(array)
-    for number in range(1, 65):
-        if size and (<float*>array.data)[(number * GOLDEN >> 12) % size] == 0:
-            return True
-    return False
+        self.judge.lost = (stencil.noise + stencil.coarse_noise) * MARGIN
 
 
 @cython.final
@@ -133,8 +124,15 @@ cdef class PixelReview(Review):
         self.weight, self.bias = <float*>weight.data, <float*>NULL if bias is None else <float*>bias.data
         self.verdicts = np.zeros(cnp.PyArray_SIZE(target) // self.stencil.target_channels, np.uint8)
         self.judge.hear, self.judge.hearer = hear_of_pixel, <void*>self
-        if is_masked(weight):
+        if self.is_masked(cnp.PyArray_SIZE(weight)):
             self.judge.lost = self.judge.faint  # the channels of a pixel cannot speak for one another
+
+    cdef bint is_masked(self, uint64_t size) noexcept:
+        cdef uint64_t number
+        for number in range(1, 65):
+            if self.weight[(number * GOLDEN >> 12) % size] == 0:
+                return True
+        return False
 
     cdef void hear(self, const Doubt* doubt) noexcept nogil:
         cdef Index offset = doubt.results - self.target
@@ -233,7 +231,6 @@ cdef class TapReview(Review):
     def __init__(self, stencil, source, target):
         Review.__init__(self, stencil, source, target)
         self.limits = np.zeros(self.stencil.target_channels, np.float32)  # so that each is one thread's
-        self.judge.lost = max(self.judge.lost, self.stencil.coarse_noise * MARGIN / 2)  # more would zero too many sums
         self.judge.suspects = True
 
     cdef void hear(self, const Doubt* doubt, Index tap, Index input, Index output) noexcept nogil:

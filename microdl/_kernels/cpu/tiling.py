@@ -10,7 +10,7 @@ from microdl._kernels.cpu.transform import SIZES
 # By the number of points: about how much a transform multiplies rounding errors by.
 ERROR_GAIN = {1: 1.0, 3: 1.2, 4: 1.3, 5: 1.7, 6: 2.3, 7: 3.4, 8: 4.7}
 LEAST_TILES = 24  # in a block, to pay for reading the filters
-ROUNDED_TILES = 96  # and for the weight's gradient in a cheaper form, to pay for ending each sum
+ROUNDED_TILES = 96  # and for the weight's gradient on the matrix unit, to pay for ending each sum
 
 
 class Part(NamedTuple):

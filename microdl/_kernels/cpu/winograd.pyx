@@ -8,7 +8,7 @@ cimport cython
 from libc.math cimport INFINITY
 from libc.string cimport memset
 
-from microdl._kernels.cpu.forms cimport Form
+from microdl._kernels.cpu.forms cimport TILE, Form
 from microdl._kernels.cpu.plan cimport (
     MULTIPLY, PACK, UNPACK, UNPACK_AND_ADD, Loop, Packing, Panel, Plan, Step, Work, set_loops, spread, stretch
 )
@@ -21,7 +21,7 @@ import itertools
 
 import numpy as np
 
-from microdl._kernels.cpu.tiling import LEAST_TILES, ROUNDED_TILES, error_gain, noise, rounding
+from microdl._kernels.cpu.tiling import LEAST_TILES, ROUNDED_TILES, noise, rounding
 
 cdef Index ITEM = 4  # bytes in a float32
 cdef Index BLOCK_BYTES = 256 << 10  # a block's points stay in the second-level cache
@@ -87,7 +87,7 @@ cdef class Winograd(Plan):
 
     def __init__(self, correlation, tilings, int threads, bint for_weight, Form form=None):
         Plan.__init__(self, correlation, ITEM, threads, for_weight)
-        self.form, self.gain = form, error_gain(tilings)
+        self.form = form
         self.bundle_groups(128)
         parts = list(itertools.product(*[tiling.parts for tiling in tilings]))
         self.part_table = <Part*>self.keep(parts, np.intp)
@@ -126,14 +126,14 @@ cdef class Winograd(Plan):
         self.strip_at = self.runs_at + table_bytes
         self.scratch_bytes = self.strip_at + round_up(self.transformer.scratch_bytes, 64)
 
-        channels, coarse = self.parts * self.slice_inputs, 0
         if form is not None:
             if for_weight:
-                self.adopt(form, self.planes, 0, channels, 1, self.block_tiles)
+                self.adopt(form, self.planes, 0, self.parts * self.slice_inputs, 1, self.block_tiles)
             else:
                 self.adopt(form, self.planes, self.points, self.block_tiles, self.parts, self.slice_inputs)
-            coarse = noise(tilings, form.error(self.block_tiles if for_weight else channels))
-        self.stencil = Stencil(correlation, noise(tilings, rounding(tilings, self.inputs, for_weight)), coarse)
+        # A form's largest error counts, since it does not shrink with the number of terms as float32's does.
+        errors = rounding(tilings, self.inputs, for_weight), 0 if form is None else 3 * form.error
+        self.stencil = Stencil(correlation, *[noise(tilings, error) for error in errors])
 
     cdef int choose_block(self) except -1:
         cdef Index source_bytes = spread(self.parts * round_up(self.bundle * self.inputs, self.kernels.lanes) * ITEM)
@@ -156,9 +156,8 @@ cdef class Winograd(Plan):
         else:
             self.blocks = round_up(self.blocks, self.threads)
         self.block_tiles = min(self.tiles, round_up(ceil_div(self.tiles, self.blocks), 2))
-        if self.form is not None:  # whole chunks of terms, or whole bands of rows
-            step = 2 * self.form.kernels.chunk if self.for_weight else self.form.kernels.band
-            self.block_tiles = min(self.tiles, round_up(self.block_tiles, step))
+        if self.form is not None:  # whole registers of terms or rows
+            self.block_tiles = min(self.tiles, round_up(self.block_tiles, 2 * TILE if self.for_weight else TILE))
         self.blocks = ceil_div(self.tiles, self.block_tiles)
         self.load_parts = min(self.tiles, 4 * self.threads) if self.blocks == 1 and self.threads > 1 else 1
         cdef Index band = self.axes[2].tiles * (self.axes[1].tiles if self.axes[0].outputs > 1 else 1)

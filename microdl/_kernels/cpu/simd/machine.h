@@ -4,27 +4,19 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
-constexpr bool HAS_PAIRED_PRODUCTS = true;  // whether one instruction does twice as many in int16 as in float32
-
-struct Features {
-    unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
-    explicit Features(int page) { __get_cpuid_count(7, page, &eax, &ebx, &ecx, &edx); }
-};
 
 // How many of (baseline, avx2, avx512, amx) this CPU and its operating system support.
 static inline int count_instruction_sets() {
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 1;
     const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
                         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
-    const bool amx = avx512 && Features(0).edx >> 22 & Features(0).edx >> 24 & 1;  // bfloat16, and tiles
+    unsigned unused, features = 0;
+    __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
+    const bool amx = avx512 && (features >> 22 & 1) && (features >> 24 & 1);  // its bfloat16 products, and its tiles
     return amx ? 4 : avx512 || EMULATE_AVX512 ? 3 : 2;
 }
-
-static inline bool has_vnni(int isa) { return isa == 2 ? Features(0).ecx >> 11 & 1 : Features(1).eax >> 4 & 1; }
 #else
-constexpr bool HAS_PAIRED_PRODUCTS = false;
 static inline int count_instruction_sets() { return 1; }
-static inline bool has_vnni(int) { return false; }
 #endif
 
 // Without the system's leave, which it may refuse, an instruction of the matrix unit ends the process.

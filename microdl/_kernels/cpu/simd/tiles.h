@@ -2,12 +2,16 @@
 // any machine can test the code that uses them.
 #pragma once
 #include "floats.h"
+#include "forms.h"
+
+#if defined(__AVX512F__) && (__GNUC__ >= 11 || __clang_major__ >= 13)  // older toolchains lack the instructions
+#define HAS_TILES 1
+#endif
 
 namespace ISA {
 namespace {
 
-constexpr int TILE = 16;  // rows, and 32-bit words in a row
-
+#if HAS_TILES
 struct Tiles {
     static void engage(int on) {
         struct alignas(64) Shapes {
@@ -32,6 +36,7 @@ struct Tiles {
     template <int C, int A, int B>
     INLINE void add_product() { asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(C), "i"(A), "i"(B)); }
 };
+#endif
 
 struct ModelTiles {
     unsigned words[8][TILE][TILE];
