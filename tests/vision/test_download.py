@@ -105,7 +105,9 @@ def test_a_download_has_the_permissions_of_any_new_file(serve, tmp_path, umask, 
     assert (tmp_path / ARCHIVE).stat().st_mode & 0o777 == mode
 
 
-@pytest.mark.parametrize("checksum", [None, "sha256:" + hashlib.sha256(FILES[ARCHIVE]).hexdigest()[:8]])
+@pytest.mark.parametrize(
+    "checksum", [None, "sha256:" + hashlib.sha256(FILES[ARCHIVE]).hexdigest()[:8]], ids=["none", "short"]
+)
 def test_a_short_checksum_or_none(serve, tmp_path, checksum):
     requested = serve(datasets.CIFAR10, ["half", "good"])
     for _ in range(2):
