@@ -172,6 +172,7 @@ _ADDED: dict[str, dict[Any, str]] = {
     "torch.backends.cudnn": {empty_block: "flags"},
     "torch.backends.mkldnn": {_false: "is_available", constant(False): "enabled"},
     "torch.backends.opt_einsum": {_false: "is_available", constant(False): "enabled"},
+    "torch.cpu": {answers(True): "is_available", answers(1): "device_count"},
     "torch.cpu.amp": {"_compat.small": "autocast=cpu_autocast"},
     "torch.autograd.forward_ad": {"_compat.small": "unpack_dual"},
     "torch.autograd.graph": {unsupported("use torch.utils.checkpoint to save memory"): "save_on_cpu"},
