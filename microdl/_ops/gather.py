@@ -121,9 +121,16 @@ def _corner(input: Tensor, source: Tensor | float, shape: Shape) -> Tensor:
     return source[tuple(map(slice, shape))] if source.ndim == len(shape) else source
 
 
+def _lifted(value: Any) -> Any:
+    """A 0-d tensor as a vector of one."""
+    return value.view(1) if is_tensor(value) and not value.ndim else value
+
+
 def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """For dim=1: result[i, j] = input[i, index[i, j]]."""
-    return _gather(input, axis_of("gather", dim, input.ndim), False, _index("gather", index))
+    if not (_index("gather", index).ndim and input.ndim):
+        return gather(_lifted(input), dim, _lifted(index)).view(index.shape)
+    return _gather(input, axis_of("gather", dim, input.ndim), False, index)
 
 
 def scatter(
@@ -139,7 +146,9 @@ def scatter(
     source = value if src is None else src
     if source is None or reduce not in (None, "add"):
         raise ShapeError(f"scatter needs src or value, and a reduce of None or 'add', got reduce={reduce!r}")
-    values = _corner(input, source, _index("scatter", index)._array.shape)
+    if not (_index("scatter", index).ndim and input.ndim):
+        return scatter(_lifted(input), dim, _lifted(index), _lifted(source), reduce=reduce).view(input.shape)
+    values = _corner(input, source, index._array.shape)
     return (_scatter_add if reduce else _scatter)(input, values, axis_of("scatter", dim, input.ndim), False, index)
 
 

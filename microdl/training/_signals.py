@@ -23,13 +23,21 @@ class _Stalled(BaseException):
     """Ends a wait for data. It is no Exception, so that a dataset's own handlers let it through."""
 
 
+class _Reminder(threading.Timer):
+    """A daemon of microdl's. Any other thread would keep a loader from seeding NumPy's and Python's generators."""
+
+    def __init__(self, remind: Callable[[], None]) -> None:
+        super().__init__(_STALL_SECONDS, remind)
+        self.daemon = True
+
+
 class Signals:
     """Notes the first signal in `received`. A second Ctrl-C is not held back."""
 
     def __init__(self) -> None:
         self.received = 0
         self._handlers: dict[int, Any] = {}
-        self._timer: threading.Timer | None = None
+        self._timer: _Reminder | None = None
         self._waiting = self._reminded = False
 
     @contextmanager
@@ -79,7 +87,7 @@ class Signals:
             signal.raise_signal(number)
         elif not self.received:
             self.received, self._received_at = number, time.monotonic()
-            self._timer = threading.Timer(_STALL_SECONDS, self._remind)
+            self._timer = _Reminder(self._remind)
             self._timer.start()
         elif time.monotonic() - self._received_at > _ECHO_SECONDS:
             is_reminder, self._reminded = self._reminded, False

@@ -94,6 +94,8 @@ SWEPT = {
     "first slices": lambda x: x[1:] * 2,
     "no indices": lambda x: x[microdl.zeros(0, dtype=microdl.long)],
     "index_add": lambda x: x.index_add(-1, microdl.zeros(x.size(-1), dtype=microdl.long), x),
+    "gather": lambda x: x.gather(0, microdl.zeros_like(x, dtype=microdl.long)),
+    "scatter_add": lambda x: x.scatter_add(-1, microdl.zeros_like(x, dtype=microdl.long), x),
     "running statistics": lambda x: F.batch_norm(x, *running(x), training=True),
     "layer_norm of the last axis": lambda x: F.layer_norm(x, x.shape[-1:]),
     "max_pool of any rank": lambda x: by_rank("max_pool", x, 2, 1, 1),

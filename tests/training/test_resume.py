@@ -14,7 +14,7 @@ import microdl
 from microdl import nn, optim
 from microdl.training import Trainer, accuracy
 from microdl.utils.data import DataLoader
-from tests.training.runs import AtStep, assert_same_weights, crash, linear, plain_trainer, points, rich_run
+from tests.training.runs import AtStep, Jittered, assert_same_weights, crash, linear, plain_trainer, points, rich_run
 
 ROOT = Path(__file__).parents[2]
 CHECKPOINT = "checkpoint.safetensors"
@@ -50,6 +50,20 @@ def test_an_interrupted_run_ends_as_a_whole_one(step, action, error, whole, tmp_
     assert len(steps) == 9 - kept
     assert ("resuming from" in capsys.readouterr().out) == (kept > 0)
     assert len((tmp_path / "log").read_text().splitlines()) == 1 + 3
+
+
+def test_ctrl_c_while_a_step_has_another_batch_to_load(whole, tmp_path, monkeypatch):
+    load, signals = Jittered.__getitem__, []
+
+    def loading(dataset, index):
+        if signals:
+            signal.raise_signal(signals.pop())
+        return load(dataset, index)
+
+    monkeypatch.setattr(Jittered, "__getitem__", loading)
+    with pytest.raises(KeyboardInterrupt):
+        rich_run(tmp_path, [AtStep(1, lambda: signals.append(signal.SIGINT))])
+    assert_same_run(rich_run(tmp_path), whole)
 
 
 def test_ctrl_c_during_validation(whole, tmp_path):

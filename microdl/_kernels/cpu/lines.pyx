@@ -76,8 +76,12 @@ cdef class RunningSums(Lines):
                 result[step * self.columns + line] = totals[line]
 
 
+cdef bint has_lines(x, int axis) except -1:
+    return is_floats(x) and 0 <= axis < x.ndim  # nothing else checks an index into a shape
+
+
 def cumsum(x, int axis):
-    if not is_floats(x):
+    if not has_lines(x, axis):
         return NotImplemented
     cdef RunningSums job = RunningSums()
     result = empty_floats(x.shape, ROWS)
@@ -119,7 +123,7 @@ cdef class Ranking(Lines):
 
 def topk(x, int axis, bint descending, Index count):
     """The first `count` of the positions that sort each line."""
-    if not is_floats(x) or not 0 < count <= x.shape[axis] < 1 << 32:
+    if not has_lines(x, axis) or not 0 < count <= x.shape[axis] < 1 << 32:
         return NotImplemented
     cdef cnp.ndarray result = empty((*x.shape[:axis], count, *x.shape[axis + 1:]), np.dtype(np.int64))
     cdef Ranking job = Ranking()
@@ -129,7 +133,7 @@ def topk(x, int axis, bint descending, Index count):
 
 
 def argsort(x, int axis, bint descending):
-    return topk(x, axis, descending, x.shape[axis])
+    return topk(x, axis, descending, x.shape[axis]) if has_lines(x, axis) else NotImplemented
 
 
 @cython.final
@@ -161,7 +165,9 @@ cdef class Spreading(Lines):
 
 def scatter_add(x, values, int axis, bint wraps, index):
     """A copy of x with `values` added in, where `index` covers x on every other axis. It is gather's gradient."""
-    if not (is_floats(x) and is_floats(values)) or x.size // x.shape[axis] != values.size // values.shape[axis]:
+    if not (has_lines(x, axis) and has_lines(values, axis)):
+        return NotImplemented
+    if x.size // x.shape[axis] != values.size // values.shape[axis]:
         return NotImplemented
     cdef cnp.ndarray indices = np.array(index, np.int64, order="C"), result
     if indices.min() < 0 or indices.max() >= x.shape[axis]:
