@@ -1,3 +1,6 @@
+#if !defined(__clang__)  // on x86, GCC interleaves the rows of `cross_rows` only if asked
+#pragma GCC optimize("schedule-insns", "sched-pressure")
+#endif
 #include "channels.h"
 
 #include "floats.h"
@@ -32,62 +35,65 @@ struct Column {
     }
 };
 
-// Calls body(column, offset) for each vector. Taking several rows at once keeps the column in registers.
-template <int Rows, int Sums, class Body>
+// Calls body(column, offset) for each vector, and writes what it returns if it `Writes`. Taking several rows at once
+// keeps the column in registers, and lets the long chains of their exponentials overlap.
+template <int Rows, int Sums, bool Writes, class Body>
 INLINE void cross_rows(const Stretch& stretch, Index start, Index gap, Index width, Body body) {
     each_vector(width, [&](Index channel, auto lanes) LAMBDA {
         const auto get = [&](int which) LAMBDA {  // a plain total has no coefficients
             return Sums == 1 ? ZERO : lanes.get(stretch.coefficients + which * stretch.period + channel);
         };
         Column<decltype(lanes)> column{stretch, lanes, get(MEAN), get(SCALE), get(SHIFT), get(SLOPE), get(OFFSET)};
-        UNROLL for (int row = 0; row < Rows; row++) body(column, start + row * gap + channel);
+        Floats results[Rows];
+        UNROLL for (int row = 0; row < Rows; row++) results[row] = body(column, start + row * gap + channel);
+        UNROLL for (int row = 0; row < Rows * Writes; row++)
+            lanes.put(stretch.out + start + row * gap + channel, results[row]);
         float* sums = stretch.sums + channel;
         if (Sums > 0) lanes.put(sums, lanes.get(sums) + column.first);
         if (Sums > 1) lanes.put(sums + stretch.period, lanes.get(sums + stretch.period) + column.second);
     });
 }
 
-template <int Sums, class Body>
+template <int Sums, bool Writes, class Body>
 INLINE void each_column(const Stretch* shared, Body body) {
     constexpr int ROWS = 4;
     const Stretch stretch = *shared;
-    Index start = 0;
-    const Index gap = stretch.count / (ROWS * stretch.period) * stretch.period;
-    for (; start < gap; start += stretch.period) cross_rows<ROWS, Sums>(stretch, start, gap, stretch.period, body);
-    for (start = ROWS * gap; start < stretch.count; start += stretch.period)
-        cross_rows<1, Sums>(stretch, start, 0, min(stretch.period, stretch.count - start), body);
+    const Index period = stretch.period, gap = stretch.count / (ROWS * period) * period;
+    for (Index start = 0; start < gap; start += period)
+        cross_rows<ROWS, Sums, Writes>(stretch, start, gap, period, body);
+    for (Index start = ROWS * gap; start < stretch.count; start += period)
+        cross_rows<1, Sums, Writes>(stretch, start, 0, min(period, stretch.count - start), body);
 }
 
 void total(const Stretch* stretch) {
-    each_column<1>(stretch, [](auto& c, Index at) LAMBDA { c.first += c.lanes.get(c.stretch.x + at); });
+    each_column<1, false>(stretch, [](auto& c, Index at) LAMBDA { return c.first += c.lanes.get(c.stretch.x + at); });
 }
 
 void moments(const Stretch* stretch) {
-    each_column<2>(stretch, [](auto& c, Index at) LAMBDA {
+    each_column<2, false>(stretch, [](auto& c, Index at) LAMBDA {
         c.first += c.deviation(at);
-        c.second += c.deviation(at) * c.deviation(at);
+        return c.second += c.deviation(at) * c.deviation(at);
     });
 }
 
 void normalize(const Stretch* stretch) {
-    each_column<0>(stretch, [](auto& c, Index at) LAMBDA { c.lanes.put(c.stretch.out + at, c.result(at)); });
+    each_column<0, true>(stretch, [](auto& c, Index at) LAMBDA { return c.result(at); });
 }
 
 template <class Slope, bool Writes>
 void gradient_sums(const Stretch* stretch) {
-    each_column<2>(stretch, [](auto& c, Index at) LAMBDA {
+    each_column<2, Writes>(stretch, [](auto& c, Index at) LAMBDA {
         const Floats g = c.template upstream<Slope>(at);
-        if (Writes) c.lanes.put(c.stretch.out + at, g);
         c.first += g;
         c.second += g * c.deviation(at);
+        return g;
     });
 }
 
 template <class Slope>
 void gradient(const Stretch* stretch) {
-    each_column<0>(stretch, [](auto& c, Index at) LAMBDA {
-        const Floats g = c.template upstream<Slope>(at);
-        c.lanes.put(c.stretch.out + at, g * c.scale + (c.deviation(at) * c.slope + c.offset));
+    each_column<0, true>(stretch, [](auto& c, Index at) LAMBDA {
+        return c.template upstream<Slope>(at) * c.scale + (c.deviation(at) * c.slope + c.offset);
     });
 }
 
