@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from microdl._engine import fused, is_tensor, pointwise
+from microdl._engine import derived, fused, is_tensor, pointwise
 from microdl._engine.strides import following
 from microdl._errors import ShapeError
 from microdl._kernels.backend import scipy_for
@@ -14,6 +14,7 @@ from microdl._ops.compare import where
 from microdl._ops.conventions import same_shape, unary
 from microdl._ops.gates import Gate, follows_norm
 from microdl._ops.transcendental import sigmoid, tanh
+from microdl._size import Shape, broadcast
 
 if TYPE_CHECKING:
     from microdl._tensor import Tensor
@@ -130,6 +131,18 @@ def huber(error: Tensor, delta: float) -> Tensor:
     """Half the square of `error` up to a size of `delta`, and a straight line beyond: the integral of `hardtanh`."""
     slope = hardtanh(error, -delta, delta)
     return slope * (error - 0.5 * slope)
+
+
+def _leaky_shape(input: Shape, slopes: Shape) -> Shape:
+    if broadcast("prelu", input, slopes) != input:
+        raise ShapeError(f"prelu needs slopes that broadcast to the input {input}, got {slopes}")
+    return input
+
+
+@fused("prelu", _leaky_shape, strides=following, input=derived, slopes=derived)
+def leaky(input: Tensor, slopes: Tensor) -> Tensor:
+    """`leaky_relu` with a tensor of slopes, which broadcasts to the input."""
+    return where(input > 0, input, input * slopes)
 
 
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:

@@ -101,6 +101,8 @@ def getitem(tensor: Tensor, key: Any) -> Tensor:
     """`tensor[key]`: a view if the key has only ints, slices, None and `...`, and otherwise a copy."""
     if type(key) is int and tensor._array.ndim:  # the commonest key, as datasets use it for every sample
         return take_slice(tensor, (key,))
+    if is_tensor(key) and key.dtype is _dtype.bool and key.ndim > 1 and key.shape == tensor.shape:
+        tensor, key = tensor.flatten(), key.flatten()  # one index is quicker than one for each axis
     view, axis, indices = _split(tensor, key)
     if not indices:
         return view

@@ -94,6 +94,7 @@ SWEPT = {
     "first slices": lambda x: x[1:] * 2,
     "no indices": lambda x: x[microdl.zeros(0, dtype=microdl.long)],
     "index_add": lambda x: x.index_add(-1, microdl.zeros(x.size(-1), dtype=microdl.long), x),
+    "casts": lambda x: x.half() + x.bfloat16().to(x.dtype),
     "gather": lambda x: x.gather(0, microdl.zeros_like(x, dtype=microdl.long)),
     "scatter_add": lambda x: x.scatter_add(-1, microdl.zeros_like(x, dtype=microdl.long), x),
     "running statistics": lambda x: F.batch_norm(x, *running(x), training=True),

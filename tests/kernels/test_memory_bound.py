@@ -59,6 +59,8 @@ CALLS = {
     "broadcast": (lambda x, a, b, c: x * a + b - c, lambda s: [(*s[:2], 1, 1), (s[0], 1, *s[2:]), s[3:]]),
     "gates": (lambda x, a, b, c: a * x * b * c, lambda s: [(*s[:2], 1, 1), (s[0], 1, *s[2:]), (s[1], 1, 1)]),
     "where": (lambda x, y: x.where(y > 0, y).masked_fill(y[:, :1] > 1, 2).where(y[0, 0] < 2, 0), lambda s: [s]),
+    "prelu": (lambda x, w: F.prelu(x, w) + F.prelu(-x, w[:1]), lambda s: [s[1:2]]),
+    "flips and fills": (lambda x: F.pad(x.flip(1) + x.flip(0, -1), (2, 19)), None),
     "mixed layouts": (lambda x, y: x * y, lambda s: [s]),
     "sums": (lambda x: x.sum() * 0.01 + sum(x.mean(axes, True) for axes in (0, 1, (2, 3), (0, 2, 3))), None),
     "cat": (lambda x, y: microdl.cat([microdl.cat([x, y], 1)] * 2, 3), lambda s: [(s[0], 3, *s[2:])]),
@@ -144,6 +146,25 @@ def test_arithmetic_is_right_to_the_ends_of_float32(name, isa):
 @pytest.mark.parametrize("size", [1e-20, 1e19])
 def test_a_norm_survives_squares_at_the_ends_of_float32(size):
     assert microdl.full((4, 100), size).norm().item() == pytest.approx(20 * size, rel=1e-4, abs=0)
+
+
+@pytest.mark.parametrize("dtype", [microdl.float16, microdl.bfloat16])
+def test_16_bit_casts_give_numpys_bits(dtype, isa):
+    """Every 16-bit number is widened, and every tie is narrowed, with the floats on either side of it."""
+    every = np.arange(1 << 16, dtype=np.uint16).view(dtype.numpy)
+    bits = (np.arange(1 << 20, dtype=np.uint32) << 12)[:, None] + np.array([0, 1, 0xFFF], np.uint32)
+    tiny = np.float32(2**-25) * np.arange(-5000, 5001, dtype=np.float32)
+    floats = np.concatenate([bits.view(np.float32).ravel(), tiny])
+    for source, target in (
+        (every, microdl.float32),
+        (floats, dtype),
+        (channels_last(floats[:1155].reshape(3, 5, 7, 11)), dtype),
+    ):
+        with np.errstate(all="ignore"):
+            found, exact = microdl.from_numpy(source).to(target)._array, source.astype(target.numpy)
+            unsigned, is_nan = f"u{target.itemsize}", np.isnan(exact)
+            assert np.array_equal(np.isnan(found), is_nan)
+        assert np.array_equal(found.view(unsigned)[~is_nan], exact.view(unsigned)[~is_nan])
 
 
 def scrambled(rng, shape):

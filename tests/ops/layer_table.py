@@ -91,6 +91,7 @@ LAYERS = [
         lambda q, k, v, mask: special.softmax(q @ k.swapaxes(-1, -2) / 2 + mask, -1) @ v,
         (2, 3, 4), (2, 5, 4), (2, 5, 2), (3, 5), in_pytorch=False,
     ),
+    functional("prelu", lambda x, slopes: np.where(x > 0, x, x * slopes[:, None]), (2, 3, 4), (3,)),
     functional("huber_loss", lambda x, y: special.huber(0.7, x - y), IMAGES, IMAGES, reduction="none", delta=0.7),
     functional("grid_sample", sampled, (2, 3, 4, 5), (2, 2, 3, 2), padding_mode="border", align_corners=True),
     function("softmax", lambda x: special.softmax(x, 1), IMAGES, dim=1),

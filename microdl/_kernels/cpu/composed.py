@@ -6,7 +6,7 @@ import numpy as np
 
 from microdl._kernels.cpu import channels, pointwise
 from microdl._kernels.cpu.pool import empty
-from microdl._kernels.cpu.walk import assign
+from microdl._kernels.cpu.walk import assign, clone
 
 _POWERS = {2: "square", 3: "cube", -1: "reciprocal", 0.5: "sqrt", -0.5: "rsqrt"}
 
@@ -39,4 +39,19 @@ def embed(x: np.ndarray, shape: tuple[int, ...], bounds: tuple[Any, ...]) -> Any
     return result
 
 
-KERNELS = {kernel.__name__: kernel for kernel in (pow, norm, embed)}
+def flip(x: np.ndarray, axes: tuple[int, ...]) -> Any:
+    return clone(np.flip(x, axes), "kept")
+
+
+def prelu_backward(g: np.ndarray, x: np.ndarray, slopes: np.ndarray, result: None, **how: Any) -> Any:
+    """The slopes' gradient is the sum of g times x, where x is negative."""
+    kernels, sizes = pointwise.KERNELS, (1,) * (x.ndim - slopes.ndim) + slopes.shape
+    spare = kernels["minimum"](x, 0)
+    summed = channels.KERNELS["sum"](spare, tuple(axis for axis in range(x.ndim) if sizes[axis] == 1), True, g)
+    if summed is NotImplemented:
+        return NotImplemented
+    x_grad = kernels["mul"](g, kernels["prelu_slope"](x, slopes, out=spare), out=spare)
+    return x_grad if x_grad is NotImplemented else (x_grad, summed.reshape(slopes.shape))
+
+
+KERNELS = {kernel.__name__: kernel for kernel in (pow, norm, embed, flip, prelu_backward)}

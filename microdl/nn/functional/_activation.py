@@ -6,11 +6,11 @@ import warnings
 from collections.abc import Callable
 
 from microdl import _dtype
-from microdl._engine import relaid, widened, writes
+from microdl._engine import relaid, result_type, widened, writes
 from microdl._errors import DTypeError, ShapeError
 from microdl._ops import attention
 from microdl._ops import softmax as _softmax
-from microdl._ops.activation import elu, hardtanh, leaky_relu, relu, softplus
+from microdl._ops.activation import elu, hardtanh, leaky, leaky_relu, relu, softplus
 from microdl._ops.compare import where
 from microdl._ops.conventions import in_place
 from microdl._ops.copying import laid_like
@@ -56,7 +56,8 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
             f"prelu needs 1 or {channels} slopes for input {tuple(input.shape)}, got {tuple(weight.shape)}"
         )
     slopes = weight.view(-1, *[1] * (input.ndim - 2)) if input.ndim else weight.view(())
-    return where(input > 0, input, input * slopes)
+    common = result_type(input, weight)
+    return leaky(input.to(common), slopes.to(common))
 
 
 def rrelu(

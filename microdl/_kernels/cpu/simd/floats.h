@@ -38,11 +38,12 @@ INLINE void each_vector(Index count, Body body) {
     if (offset < count) body(offset, Part{int(count - offset)});
 }
 
-// Bytes or ints, one to a lane.
+// Unsigned bytes or shorts, or ints, one to a lane.
 template <class T>
 INLINE Ints load_integers(const T* memory, Whole) {
 #if defined(__AVX2__) && VECTOR_BYTES == 32  // GCC would widen lane by lane
     if constexpr (sizeof(T) == 1) return Ints(_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)memory)));
+    if constexpr (sizeof(T) == 2) return Ints(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)memory)));
 #endif
     return __builtin_convertvector((load<T, WIDTH * sizeof(T)>(memory)), Ints);
 }
@@ -57,12 +58,14 @@ INLINE Ints load_integers(const T* memory, Part lanes) {
 template <class T, class Lanes>
 INLINE void store_integers(T* memory, Ints values, Lanes lanes) {
 #if defined(__AVX2__) && VECTOR_BYTES == 32
-    if (sizeof(T) == 1 && lanes.count == WIDTH) {
+    if (sizeof(T) <= 2 && lanes.count == WIDTH) {
         const __m256i ints = __m256i(values);
         const __m128i shorts = _mm_packus_epi32(_mm256_castsi256_si128(ints), _mm256_extracti128_si256(ints, 1));
+        if (sizeof(T) == 2) return store(memory, shorts);
         return _mm_storel_epi64((__m128i*)memory, _mm_packus_epi16(shorts, shorts));
     }
 #endif
+    if (lanes.count == WIDTH) return store(memory, __builtin_convertvector(values, Vector<T, WIDTH * sizeof(T)>));
     for (int lane = 0; lane < lanes.count; lane++) memory[lane] = values[lane];
 }
 

@@ -173,6 +173,7 @@ constexpr bool KEEP = true, FLUSH = false;
 constexpr Map MAPS[] = {
     ONE(add, 2), ONE(sub, 2), ONE(mul, 2), ONE(div, 2), ONE(maximum, 2), ONE(minimum, 2), ONE(neg, 1), ONE(sign, 1),
     ONE(cube, 1), ONE(clamp_min_backward, 2), ONE(clamp_max_backward, 2), ONE(elu_inplace_backward, 2),
+    ONE(prelu, 2), ONE(prelu_slope, 2),
     {"pow", 2, 8, KEEP, pow}, BOTH(sin, 4, KEEP), BOTH(cos, 4, KEEP), BOTH(huber, 1, KEEP),
     {"remainder", 2, 4, KEEP, remainder}, {"atan2", 2, 4, KEEP, atan2}, BOTH(atan, 4, KEEP), BOTH(erf, 4, KEEP),
     BOTH(expm1, 4, KEEP), BOTH(log1p, 4, KEEP),

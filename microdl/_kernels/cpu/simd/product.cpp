@@ -222,7 +222,16 @@ void copy_rows(const Matrix source, const Matrix target, Index rows, Index colum
         }
         return;
     }
-    if (target.column_step == SIZE && source.row_step == SIZE) {
+    if (target.column_step == SIZE && (source.column_step == 0 || source.column_step == -SIZE)) {  // a fill or a flip
+        decltype(Vector<T>{} < 0) backward;
+        UNROLL for (int lane = 0; lane < L; lane++) backward[lane] = L - 1 - lane;
+        done_rows = rows, done_columns = columns / L * L;
+        for (Index i = 0; i < rows; i++)
+            for (Index j = 0; j < done_columns; j += L) {
+                const T* last = at<T>(from(i, j + L - 1));
+                put<Accumulate>(at<T>(to(i, j)), source.column_step ? permute(load(last), backward) : broadcast(*last));
+            }
+    } else if (target.column_step == SIZE && source.row_step == SIZE) {
         constexpr int WIDE = SIZE == 4 ? L : 4;
         done_rows = rows / 4 * 4, done_columns = columns / 4 * 4;
         // In squares of 16, each of which uses up the cache lines that it touches.
