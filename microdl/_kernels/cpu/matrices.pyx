@@ -30,6 +30,8 @@ cdef enum:
     THIN = 40  # with so few terms, writing c takes longer than making it
     BYPASS_BYTES = 10 << 20  # so large a c will have left the cache when it is read
     SMALL_BYTES = 64 << 10  # so little is not worth prefetching
+    OWN_BYTES = 1 << 20  # the largest block of c that a thread sums in its scratch
+    WIDE = 96  # columns that pay for packing a
     FAR = 2048  # terms of a so many bytes apart crowd into a few sets of the cache, and are not prefetched
 
 
@@ -65,6 +67,7 @@ cdef struct Slice:  # some of the terms of a block of c
 
 
 cdef struct Scratch:
+    Matrix c  # a block's sums so far, if they are kept apart
     char* b  # packed panels
     char* a
     Ahead* lines  # what to prefetch
@@ -90,6 +93,7 @@ cdef class Matmul(Job):
     cdef Index rows, depth, columns, shares, share_depth
     cdef Index block_rows, block_columns, slice_depth, step_rows, down, across, blocks, tasks
     cdef Index a_bytes, b_bytes, a_pitch  # of the packed operands; a is packed only if it has a pitch
+    cdef Index c_bytes  # of a block that is summed in the scratch, or 0
     cdef Form form  # of the multiplications, or None for float32
     cdef Index rounded_a_bytes, rounded_b_bytes, spare_bytes
     cdef bint dot, streams_a, bypass, is_small
@@ -115,6 +119,7 @@ cdef class Matmul(Job):
         self.choose_slices()
         self.choose_shares(batch * size)
         self.choose_blocks(batch * self.shares, threads)
+        self.choose_packing()
         self.c = Matrix(c.data, self.columns * ITEM, ITEM)
         if flip or self.shares > 1:
             total = Total(self, c, flip)
@@ -137,9 +142,9 @@ cdef class Matmul(Job):
         """Sets the largest slices that suit the caches and the order in which a and b lie."""
         cdef bint along_a = self.a.column_step == ITEM
         cdef Index longest
-        # A weight's gradient with more filters than channels: a step's few rows of a meet all of b's columns.
+        # A weight's gradient that is tall or large: a step's few rows of a meet all of b's columns.
         cdef bint is_tall = not along_a and self.b.column_step == ITEM and self.kernels.panel <= 16
-        is_tall = is_tall and self.rows > max(2 * self.columns, 96)
+        is_tall &= self.rows > max(2 * self.columns, 96) or min(self.rows, self.columns) >= 2 * WIDE
         self.dot = along_a and self.b.row_step == ITEM and self.depth >= 32 and self.columns <= 4
         self.form = None if self.dot else self.form
         self.streams_a = self.dot or self.b.column_step != ITEM or self.depth <= 128 or along_a and self.rows > 96
@@ -152,8 +157,9 @@ cdef class Matmul(Job):
             self.slice_depth = even_part(self.depth, LONGEST_SLICE if along_a else LONGEST_SLICE // 2, 2 * TILE)
             self.block_columns = min(B_BYTES // (self.slice_depth * 2 * self.form.pieces), self.columns)
         elif self.streams_a:  # a step's rows stay in the first-level cache, and the packed b in the second
-            self.slice_depth = even_part(self.depth, 128 if is_tall else LONGEST_SLICE, 16)
-            self.block_columns = min(B_BYTES // (self.slice_depth * ITEM), self.columns)
+            longest = LONGEST_SLICE if not is_tall else 128 if self.columns < WIDE else 160
+            self.slice_depth = even_part(self.depth, longest, 16)
+            self.block_columns = min(256 if is_tall else B_BYTES // (self.slice_depth * ITEM), self.columns)
             self.step_rows = max(512 // (self.slice_depth + self.block_columns), 1) * TILE_ROWS
             self.step_rows = self.rows if self.rows <= 2 * TILE_ROWS else self.step_rows
         else:  # a and b both stream past c: a panel stays in the first-level cache, and the block in the second
@@ -170,9 +176,9 @@ cdef class Matmul(Job):
 
     cdef void choose_blocks(self, Index items, int threads) noexcept:
         """Cuts c into even blocks, small enough that the threads get even parts, and groups them into tasks."""
-        cdef Index panel = self.kernels.panel, widest = self.kernels.widest
+        cdef Index panel = self.kernels.panel
         cdef Index wanted = TASKS_EACH * threads if threads > 1 else 1
-        cdef Index across = ceil_div(self.columns, max(self.block_columns, widest))
+        cdef Index across = ceil_div(self.columns, max(self.block_columns, self.kernels.widest))
         cdef Index down = ceil_div(self.rows, self.step_rows)
         # Clang rounds dot tiles of different heights differently, so a row's tile must not depend on the threads.
         cdef Index row_step = DOT_ROWS if self.dot else 2 if self.rows < 4 * TILE_ROWS else 6
@@ -195,11 +201,20 @@ cdef class Matmul(Job):
         if self.block_rows < LEAST_ROWS and self.depth <= 4 * self.slice_depth:  # a task's first slice comes cold
             self.tasks = min(self.tasks, threads * ceil_div(self.blocks, 4 * threads))
         self.step_rows = min(self.step_rows, self.block_rows) if self.streams_a else self.block_rows
-        self.b_bytes = self.slice_depth * (self.block_columns if self.step_rows < self.block_rows else widest) * ITEM
-        cdef bint is_crowded = self.a.column_step >= FAR and self.block_columns > panel and self.form is None
-        if self.a.column_step != ITEM and (is_crowded or self.a.row_step != ITEM):
-            self.a_pitch = spread_pitch(self.step_rows)
+
+    cdef void choose_packing(self) noexcept:
+        """Sets which of a, b and c a thread keeps copies of."""
+        cdef Index size = self.block_rows * self.block_columns * ITEM
+        cdef Index columns = self.block_columns if self.step_rows < self.block_rows else self.kernels.widest
+        self.b_bytes = self.slice_depth * columns * ITEM
+        cdef bint is_crowded = self.a.column_step >= FAR and self.block_columns > self.kernels.panel
+        cdef bint is_reread = self.step_rows <= 2 * TILE_ROWS < self.block_rows and self.block_columns >= WIDE
+        if self.a.column_step != ITEM and ((is_crowded or is_reread) and self.form is None or self.a.row_step != ITEM):
+            self.a_pitch = TILE_ROWS * ITEM if self.step_rows <= TILE_ROWS else spread_pitch(self.step_rows)
             self.a_bytes = self.slice_depth * self.a_pitch
+        # A core's prefetcher runs on past the end of each row, and so would keep taking its neighbour's sums away.
+        if (self.across > 1 or not self.streams_a) and self.depth > self.slice_depth and size <= OWN_BYTES:
+            self.c_bytes = round_up(size, LINE)
 
     cdef Index make_room(self) noexcept:
         """The bytes of a thread's scratch."""
@@ -211,13 +226,15 @@ cdef class Matmul(Job):
             self.rounded_b_bytes = (self.block_columns // panel + 1) * self.spare_bytes
         cdef Index lines = 2 * (self.step_rows + self.block_columns + self.slice_depth)
         cdef Index rounded = self.rounded_a_bytes + self.rounded_b_bytes + self.spare_bytes
-        return rounded + self.b_bytes + self.a_bytes + self.step_rows * sizeof(Offsets) + lines * sizeof(Ahead)
+        cdef Index copies = self.a_bytes + self.b_bytes + self.c_bytes
+        return rounded + copies + self.step_rows * sizeof(Offsets) + lines * sizeof(Ahead)
 
     cdef Scratch cut_scratch(self, char* memory) noexcept nogil:
         cdef Scratch scratch
         scratch.rounded.a, scratch.rounded.b = memory, memory + self.rounded_a_bytes
         scratch.rounded.spare = scratch.rounded.b + self.rounded_b_bytes
-        scratch.b = scratch.rounded.spare + self.spare_bytes
+        scratch.c = Matrix(scratch.rounded.spare + self.spare_bytes, self.block_columns * ITEM, ITEM)
+        scratch.b = scratch.c.data + self.c_bytes
         scratch.a = scratch.b + self.b_bytes
         scratch.rows = <Offsets*>(scratch.a + self.a_bytes)
         scratch.lines = <Ahead*>(scratch.rows + self.step_rows)
@@ -258,6 +275,8 @@ cdef class Matmul(Job):
                 if not self.is_small:
                     end = self.look_ahead(&part, row, &following if block < stop else NULL, end)
                 self.step(&part, row, &scratch, end)
+                if self.c_bytes and not part.left:
+                    self.hand_over(&part, row, scratch.c)
                 row += self.step_rows
         if self.bypass:
             self.micro.fence()
@@ -274,13 +293,13 @@ cdef class Matmul(Job):
         if following and later < steps and following.b.data != part.b.data:
             lines = list_lines(lines, following.b, following.depth, following.columns, later, steps)
         lines = list_lines(lines, corner(upcoming.a, row, 0), rows, upcoming.depth, 0, 1)
-        if not self.bypass and (upcoming.first or self.step_rows < part.rows):
+        if not upcoming.left if self.c_bytes else not self.bypass and (upcoming.first or self.step_rows < part.rows):
             lines = list_lines(lines, corner(upcoming.c, row, 0), rows, upcoming.columns, 0, 1)
         return lines
 
     cdef void step(self, const Slice* part, Index row, const Scratch* scratch, Ahead* end) noexcept nogil:
         cdef const Kernels* kernels = self.kernels
-        cdef Matrix packed = Matrix(scratch.a, ITEM, self.a_pitch)
+        cdef Matrix packed = Matrix(scratch.a, ITEM, self.a_pitch), c = scratch.c if self.c_bytes else part.c
         cdef Panel p
         cdef bint is_readable
         cdef Index line, column = 0, size = 0
@@ -294,11 +313,11 @@ cdef class Matmul(Job):
         cdef Index work = p.rows * p.depth * ceil_div(part.columns, kernels.lanes)
         p.prefetch = Prefetch(scratch.lines, end, 64 * size // work)
         if self.dot or self.form is not None:
-            p.c = part.c
+            p.c = c
             list_rows(&p, scratch.rows)
         while column < part.columns:
             p.columns = part.columns - column if part.columns - column <= kernels.widest else kernels.panel
-            p.b, p.c = corner(part.b, 0, column), corner(part.c, row, column)
+            p.b, p.c = corner(part.b, 0, column), corner(c, row, column)
             p.bias = self.bias + (part.column + column) * ITEM if self.bias and part.first else NULL
             if self.dot:
                 self.multiply_along(&p, scratch.rows)
@@ -316,6 +335,11 @@ cdef class Matmul(Job):
             else:
                 self.multiply_rounded(&p, scratch, row, column)
             column += p.columns
+
+    cdef void hand_over(self, const Slice* part, Index row, Matrix sums) noexcept nogil:
+        """Copies a step's finished rows to c."""
+        cdef Matrix source = corner(sums, row, 0), target = corner(part.c, row, 0)
+        self.kernels.copy(&source, &target, min(self.step_rows, part.rows - row), part.columns, False)
 
     cdef void multiply_along(self, const Panel* panel, const Offsets* rows) noexcept nogil:
         cdef Product p = with_table(panel, rows)
