@@ -58,7 +58,7 @@ cdef class Passes(Job):
         cdef Index sample, other, channel, size = self.samples * self.pixels * self.channels
         cdef double* total
         self.function, self.summing = function, summing or out is None
-        self.stretch.out = floats(out)
+        self.stretch.out, self.runs_backward = floats(out), self.summing  # the next pass starts where sums end
         self.launch(self.samples * self.stretches, threads_for(size), (COEFFICIENTS + 2) * self.stretch.period * ITEM)
         for sample in range(self.samples if self.summing else 0):
             total = self.sums(sample, 0)
@@ -68,8 +68,6 @@ cdef class Passes(Job):
         return 0
 
     cdef void task(self, Py_ssize_t index, char* scratch) noexcept nogil:
-        if self.summing:  # start at the end, which the last op left in the cache; the next pass starts where this ends
-            index = self.samples * self.stretches - 1 - index
         cdef Stretch stretch = self.stretch
         cdef Index channels = self.channels, size = self.pixels * channels, which, copy, channel
         cdef Index sample = index // self.stretches, start = index % self.stretches * self.length

@@ -242,8 +242,8 @@ cdef class Matmul(Job):
         return scratch
 
     cdef Slice first_slice(self, Index block) noexcept nogil:
-        cdef Index row = block % self.down * self.block_rows
-        cdef Index column = block // self.down % self.across * self.block_columns
+        cdef Index row = block // self.across % self.down * self.block_rows
+        cdef Index column = block % self.across * self.block_columns
         cdef Index item = block // (self.down * self.across), term = item % self.shares * self.share_depth
         cdef Index terms = min(self.share_depth, self.depth - term), depth = min(self.slice_depth, terms)
         cdef Matrix a = self.a, b = self.b

@@ -4,6 +4,7 @@ cpdef int threads_for(double cycles) noexcept nogil
 
 cdef class Job:
     cdef void (*engage)(bint on) noexcept nogil  # if it is set, each task begins and ends with this
+    cdef bint runs_backward  # through each thread's tasks, to start with what the last job left in the cache
 
     cdef void task(self, Py_ssize_t index, char* scratch) noexcept nogil
     cdef int launch(self, Py_ssize_t tasks, int threads, Py_ssize_t scratch_bytes=*) except -1

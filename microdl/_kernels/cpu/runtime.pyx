@@ -4,8 +4,8 @@ import operator
 import os
 from time import perf_counter
 
-from cython.parallel cimport prange, threadid
-from libc.stdint cimport uint64_t
+from cython.parallel cimport prange
+from libc.stdint cimport int64_t, uint64_t
 
 from microdl._kernels.cpu.pool cimport Block, take
 
@@ -17,6 +17,7 @@ cdef extern from "simd/machine.h" nogil:
     const uint64_t FLUSH_DENORMALS
     int count_instruction_sets()
     int count_bound_processors()
+    int64_t count_up(int64_t* count, int64_t limit)
     uint64_t get_float_mode()
     void set_float_mode(uint64_t mode)
 
@@ -25,6 +26,7 @@ OPENMP = HAS_OPENMP
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512", "amx")[:count_instruction_sets()]  # those this CPU can run
 MAX_THREADS = 1024  # OpenMP ends the process if it cannot start a thread, so refuse absurd counts
 
+cdef Py_ssize_t APART = 128  # bytes, so that two threads never write to one line of the cache
 cdef double TEAM_CYCLES = 30_000, THREAD_CYCLES = 5_000  # about what it costs to wake a team, and each thread in it
 cdef int current_isa = 0
 cdef int thread_count = 1
@@ -40,21 +42,47 @@ cdef class Job:
 
     cdef int launch(self, Py_ssize_t tasks, int threads, Py_ssize_t scratch_bytes=0) except -1:
         """Runs every task without the GIL, lending each `scratch_bytes` of uninitialised, 64-byte aligned memory."""
-        cdef Py_ssize_t index, share = round_up(scratch_bytes, 128)
+        cdef Py_ssize_t thread, index, share = round_up(scratch_bytes, APART) + APART
         if tasks < 2 or serial_only:
             threads = 1
-        cdef Block block = take(share * threads) if share else None
-        cdef char* scratch = block.data if share else NULL
+        cdef Block block = take(share * threads) if scratch_bytes or threads > 1 else None
+        cdef char* memory = <char*>NULL if block is None else block.data  # for each thread: its scratch, then a count
         if log is not None:
-            return run_logged(self, tasks, threads, scratch)
+            return run_logged(self, tasks, threads, memory)
         with nogil:
             if threads == 1:
                 for index in range(tasks):
-                    run_task(self, index, scratch)
+                    run_task(self, tasks - 1 - index if self.runs_backward else index, memory)
             else:
-                for index in prange(tasks, num_threads=threads, schedule="dynamic"):
-                    run_task(self, index, scratch + share * threadid())
+                for thread in range(threads):
+                    count_of(memory, share, thread)[0] = 0
+                for thread in prange(threads, num_threads=threads, schedule="static"):
+                    run_thread(self, tasks, thread, threads, memory, share)
         return 0
+
+
+cdef inline int64_t* count_of(char* memory, Py_ssize_t share, Py_ssize_t thread) noexcept nogil:
+    """How many of a thread's own tasks have been taken."""
+    return <int64_t*>(memory + share * (thread + 1) - APART // 2)
+
+
+cdef void run_thread(
+    Job job, Py_ssize_t tasks, Py_ssize_t thread, int threads, char* memory, Py_ssize_t share
+) noexcept nogil:
+    """Does this thread's own run of the tasks, then helps the others with theirs.
+
+    So from one op to the next a thread keeps to the same part of the batch, which its cache still holds.
+    """
+    cdef Py_ssize_t turn = 0, owner, first, count, taken
+    while turn < threads:
+        owner = (thread + turn) % threads
+        first = tasks * owner // threads
+        count = tasks * (owner + 1) // threads - first
+        taken = count_up(count_of(memory, share, owner), count)
+        if taken < count:
+            run_task(job, first + (count - 1 - taken if job.runs_backward else taken), memory + share * thread)
+        else:
+            turn += 1
 
 
 cdef inline void run_task(Job job, Py_ssize_t index, char* scratch) noexcept nogil:

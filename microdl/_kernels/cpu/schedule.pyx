@@ -98,9 +98,12 @@ cdef class Pass(Job):
 
     cdef inline Index cut(self, Index size, Index piece, Index pieces) noexcept nogil:
         """Where a piece of `size` things starts. If a thread gets several, they shrink, so all threads end together."""
-        if pieces < 2 * self.plan.threads:
+        cdef Index threads = self.plan.threads, each = pieces // threads
+        if pieces % threads:
             return size * piece // pieces
-        return piece + (size - pieces) * piece * (2 * pieces - piece) // (pieces * pieces)
+        cdef Index thread = piece // each, start = size * thread // threads, own = piece % each
+        cdef Index spare = size * (thread + 1) // threads - start - each
+        return start + own + spare * own * (2 * each - own) // (each * each)
 
     cdef inline void check(self, bint trusted) noexcept nogil:
         if not trusted:

@@ -111,18 +111,17 @@ cdef class Walk(Job):
         else:
             self.tile_columns = min(columns, share)
             self.tile_rows = min(rows, share // self.tile_columns)
-        self.function = function
+        self.function, self.runs_backward = function, True
         self.tile_count = planes * ceil_div(rows, self.tile_rows) * ceil_div(columns, self.tile_columns)
         self.tiles_in_task = max(1, share // (self.tile_rows * self.tile_columns))
         cdef Index scratch = OPERANDS * STAGED * ITEM if staged and function else 0
         return self.launch(ceil_div(self.tile_count, self.tiles_in_task), threads, scratch)
 
     cdef void task(self, Py_ssize_t index, char* scratch) noexcept nogil:
-        # Backward through memory: the last op went forward, so the end is what the cache still holds.
-        cdef Index number, stop = self.tile_count - index * self.tiles_in_task
+        cdef Index number, first = index * self.tiles_in_task
         if self.keep_denormals:
             set_float_mode(get_float_mode() & ~FLUSH_DENORMALS)
-        for number in range(max(0, stop - self.tiles_in_task), stop):
+        for number in range(first, min(first + self.tiles_in_task, self.tile_count)):
             self.visit(number, scratch)
 
     cdef void visit(self, Index number, char* scratch) noexcept nogil:

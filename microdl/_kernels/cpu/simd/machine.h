@@ -51,6 +51,11 @@ static inline uint64_t get_float_mode() { return 0; }
 static inline void set_float_mode(uint64_t) {}
 #endif
 
+// Adds one to a count that threads share, and returns what it was. A count at its limit is only read, which is cheaper.
+static inline int64_t count_up(int64_t* count, int64_t limit) {
+    return __atomic_load_n(count, __ATOMIC_RELAXED) >= limit ? limit : __atomic_fetch_add(count, 1, __ATOMIC_RELAXED);
+}
+
 #if defined(_OPENMP)
 #include <omp.h>
 constexpr bool HAS_OPENMP = true;
