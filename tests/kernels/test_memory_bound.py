@@ -59,6 +59,7 @@ CALLS = {
     "broadcast": (lambda x, a, b, c: x * a + b - c, lambda s: [(*s[:2], 1, 1), (s[0], 1, *s[2:]), s[3:]]),
     "gates": (lambda x, a, b, c: a * x * b * c, lambda s: [(*s[:2], 1, 1), (s[0], 1, *s[2:]), (s[1], 1, 1)]),
     "where": (lambda x, y: x.where(y > 0, y).masked_fill(y[:, :1] > 1, 2).where(y[0, 0] < 2, 0), lambda s: [s]),
+    "heads": (lambda x: (parts := x[:, None].repeat(1, 2, 1, 1, 1).permute(1, 0, 3, 2, 4))[0].sin() * parts[-1], None),
     "prelu": (lambda x, w: F.prelu(x, w) + F.prelu(-x, w[:1]), lambda s: [s[1:2]]),
     "flips and fills": (lambda x: F.pad(x.flip(1) + x.flip(0, -1), (2, 19)), None),
     "mixed layouts": (lambda x, y: x * y, lambda s: [s]),

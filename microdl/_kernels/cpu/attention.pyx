@@ -16,6 +16,7 @@ from microdl._kernels.cpu.matrices cimport (
 from microdl._kernels.cpu.pool cimport empty
 from microdl._kernels.cpu.product cimport Ahead, Index, Kernels, Matrix, Offsets, Prefetch, Product, kernels_for
 from microdl._kernels.cpu.runtime cimport Job, ceil_div, isa, round_up, threads_for
+from microdl._kernels.cpu.walk cimport empty_in_order
 
 import numpy as np
 
@@ -256,9 +257,7 @@ cdef with_adjacent_columns(cnp.ndarray array):
 cdef cnp.ndarray empty_in_order_of(model, Index columns):
     """With the leading axes in the model's order of memory, so that heads split from rows can be joined again."""
     cdef int last = model.ndim - 1
-    order = np.argsort([-abs(stride) or -np.inf for stride in model.strides[:last]], kind="stable").tolist()
-    array = empty([*[model.shape[axis] for axis in order], columns], np.float32)
-    return array.transpose(*np.argsort(order), last)
+    return empty_in_order((*model.shape[:last], columns), (*model.strides[:last], 1))
 
 
 cdef bint suits(arrays) except -1:

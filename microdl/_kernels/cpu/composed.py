@@ -6,7 +6,7 @@ import numpy as np
 
 from microdl._kernels.cpu import channels, pointwise
 from microdl._kernels.cpu.pool import empty
-from microdl._kernels.cpu.walk import assign, clone
+from microdl._kernels.cpu.walk import assign, clone, empty_in_order
 
 _POWERS = {2: "square", 3: "cube", -1: "reciprocal", 0.5: "sqrt", -0.5: "rsqrt"}
 
@@ -31,11 +31,16 @@ def norm(x: np.ndarray, axes: tuple[int, ...], keepdim: bool, order: float) -> A
 
 def embed(x: np.ndarray, shape: tuple[int, ...], bounds: tuple[Any, ...]) -> Any:
     """Zeros of `shape`, in the memory order of x, with x in the slice that `bounds` gives."""
-    if x.dtype != np.float32 or x.ndim != len(shape) or x.ndim < 3:
+    if x.dtype != np.float32 or x.ndim < 3:
         return NotImplemented
-    result = empty(shape, x.dtype, abs(x.strides[1]) < abs(x.strides[-1]))
+    steps, index = list(x.strides), tuple(bound if isinstance(bound, int) else slice(*bound) for bound in bounds)
+    for axis, bound in enumerate(bounds):
+        if isinstance(bound, int):
+            steps.insert(axis, 0)
+    is_last = abs(steps[1]) < abs(steps[-1])
+    result = empty(shape, x.dtype, is_last) if x.ndim == len(shape) else empty_in_order(shape, steps)
     assign(result, np.zeros((), x.dtype))
-    assign(result[tuple(slice(*bound) for bound in bounds)], x)
+    assign(result[index], x)
     return result
 
 

@@ -6,7 +6,8 @@ from libc.math cimport pow, sqrt
 
 from microdl._kernels.cpu.runtime cimport isa
 from microdl._kernels.cpu.walk cimport (
-    MAX_AXES, PIXELS, ROWS, Index, TileFunction, Walk, by_name, empty_floats, is_floats, is_writable, orders_of,
+    MAX_AXES, PIXELS, ROWS, Index, TileFunction, Walk, by_name, empty_floats, empty_in_order, is_floats, is_writable,
+    orders_of,
 )
 
 cnp.import_array()
@@ -32,18 +33,22 @@ cdef cnp.ndarray result_for(tuple inputs, out):
     cdef Index[MAX_AXES] sizes  # from the last axis back
     cdef int depth, rank = 0, orders = ROWS | PIXELS
     cdef cnp.ndarray array
+    odd = None  # an input that lies in neither order, as attention's heads do
     for operand in inputs:
         if isinstance(operand, cnp.ndarray):
-            if not is_floats(operand) or not orders_of(operand):
+            if not is_floats(operand):
                 return None
-            array = operand
+            array, odd = operand, operand if odd is None and not orders_of(operand) else odd
             for depth in range(array.ndim):
                 sizes[depth] = max(sizes[depth] if depth < rank else 1, array.shape[array.ndim - 1 - depth])
             rank = max(rank, array.ndim)
             orders &= orders_of(array) if array.ndim > 2 else orders
     if out is not None:
         return out if is_writable(out) else None
-    return empty_floats([sizes[rank - 1 - depth] for depth in range(rank)], ROWS if orders & ROWS else PIXELS)
+    shape = [sizes[rank - 1 - depth] for depth in range(rank)]
+    if odd is not None:
+        return empty_in_order(shape, odd.strides) if odd.shape == tuple(shape) else None
+    return empty_floats(shape, ROWS if orders & ROWS else PIXELS)
 
 
 cdef Walk walk_over(result, tuple inputs):

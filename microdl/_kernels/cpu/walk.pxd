@@ -48,6 +48,7 @@ cdef int orders_of(cnp.ndarray array) noexcept
 cdef cnp.ndarray dense(cnp.ndarray array, int order)
 cdef tuple shape_of(cnp.ndarray array)
 cdef cnp.ndarray empty_floats(shape, int order)
+cpdef cnp.ndarray empty_in_order(shape, steps)
 cdef dict by_name(tuple kernels)
 
 

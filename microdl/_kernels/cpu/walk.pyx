@@ -213,6 +213,13 @@ cdef cnp.ndarray empty_floats(shape, int order):
     return empty(shape, FLOAT32, order == PIXELS)
 
 
+cpdef cnp.ndarray empty_in_order(shape, steps):
+    """With its axes in the order that these strides have. Those of 0 come outermost."""
+    order = [axis for _, _, axis in sorted([(step != 0, -abs(step), axis) for axis, step in enumerate(steps)])]
+    array = empty([shape[axis] for axis in order], FLOAT32)
+    return array.transpose([order.index(axis) for axis in range(len(order))])
+
+
 cdef cnp.ndarray copy_into(cnp.ndarray target, source):
     cdef Walk walk = Walk.__new__(Walk)
     walk.add(target)
