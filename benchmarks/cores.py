@@ -1,7 +1,7 @@
 """Models a training step on more cores than this machine has.
 
 The step is cut up as for that many threads, and run on one while each task is timed. Then each job's tasks are dealt
-out to the imagined cores as OpenMP would deal them. The model knows nothing of shared caches or memory's bandwidth.
+out to the imagined cores as the runtime would deal them. The model knows nothing of shared caches or memory's bandwidth.
 
 python benchmarks/cores.py --cores 16 [--publish]
 """
@@ -9,7 +9,7 @@ python benchmarks/cores.py --cores 16 [--publish]
 import argparse
 import heapq
 import time
-from collections import Counter
+from collections import Counter, deque
 
 import harness
 import models
@@ -44,11 +44,14 @@ def logged(trial, threads, repeats=4):
 
 
 def replay(tasks, threads):
-    """The time of a job, when each thread takes the next task as soon as it is free."""
-    free = [0.0] * threads
-    for seconds in tasks:
-        heapq.heapreplace(free, free[0] + seconds)
-    return max(free) + (LAUNCH_SECONDS if threads > 1 else 0)
+    """The time of a job, when each thread does its own run of the tasks and then helps the others."""
+    runs = [deque(tasks[len(tasks) * each // threads : len(tasks) * (each + 1) // threads]) for each in range(threads)]
+    free = [(0.0, thread) for thread in range(threads)]
+    for _ in tasks:
+        now, thread = free[0]
+        run = next(filter(None, runs[thread:] + runs[:thread]))
+        heapq.heapreplace(free, (now + run.popleft(), thread))
+    return max(free)[0] + (LAUNCH_SECONDS if threads > 1 else 0)
 
 
 def main():

@@ -119,7 +119,7 @@ cdef class Matmul(Job):
         self.choose_slices()
         self.choose_shares(batch * size)
         self.choose_blocks(batch * self.shares, threads)
-        self.choose_packing()
+        self.choose_packing(threads)
         self.c = Matrix(c.data, self.columns * ITEM, ITEM)
         if flip or self.shares > 1:
             total = Total(self, c, flip)
@@ -202,7 +202,7 @@ cdef class Matmul(Job):
             self.tasks = min(self.tasks, threads * ceil_div(self.blocks, 4 * threads))
         self.step_rows = min(self.step_rows, self.block_rows) if self.streams_a else self.block_rows
 
-    cdef void choose_packing(self) noexcept:
+    cdef void choose_packing(self, int threads) noexcept:
         """Sets which of a, b and c a thread keeps copies of."""
         cdef Index size = self.block_rows * self.block_columns * ITEM
         cdef Index columns = self.block_columns if self.step_rows < self.block_rows else self.kernels.widest
@@ -213,7 +213,8 @@ cdef class Matmul(Job):
             self.a_pitch = TILE_ROWS * ITEM if self.step_rows <= TILE_ROWS else spread_pitch(self.step_rows)
             self.a_bytes = self.slice_depth * self.a_pitch
         # A core's prefetcher runs on past the end of each row, and so would keep taking its neighbour's sums away.
-        if (self.across > 1 or not self.streams_a) and self.depth > self.slice_depth and size <= OWN_BYTES:
+        cdef bint has_neighbours = threads > 1 and (self.across > 1 or not self.streams_a)
+        if has_neighbours and self.depth > self.slice_depth and size <= OWN_BYTES:
             self.c_bytes = round_up(size, LINE)
 
     cdef Index make_room(self) noexcept:
