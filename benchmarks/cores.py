@@ -1,7 +1,7 @@
 """Models a training step on more cores than this machine has.
 
 The step is cut up as for that many threads, and run on one while each task is timed. Then each job's tasks are dealt
-out to the imagined cores as the runtime would deal them. The model knows nothing of shared caches or memory's bandwidth.
+out to the imagined cores as the runtime deals them. The model knows nothing of shared caches or memory's bandwidth.
 
 python benchmarks/cores.py --cores 16 [--publish]
 """

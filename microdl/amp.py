@@ -37,9 +37,9 @@ def get_autocast_dtype(device_type: str) -> _dtype.dtype:
 class autocast(contextlib.ContextDecorator):
     """In a `with` block or a decorated function, let convolutions, matrix products and attention multiply in 16 bits.
 
-    They do where Intel's matrix unit is in use, and so do their gradients, wherever `backward` is called. Results are
-    float32, and operands may mix that with 16-bit floats. Either 16-bit `dtype` does the same, and any other turns this
-    off. Nothing is cached.
+    They do where Intel's matrix unit is in use, and so do their gradients, wherever `backward` is called. No result is
+    narrowed, and operands may mix float32 with 16-bit floats. Either 16-bit `dtype` does the same, and any other turns
+    this off. Nothing is cached.
     """
 
     def __init__(

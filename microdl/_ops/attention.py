@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from microdl import _dtype
 from microdl._engine import Fused, derived, state
 from microdl._engine.call import Call
 from microdl._errors import ShapeError
+from microdl._kernels.mode import mode
 from microdl._ops.compare import where
 from microdl._ops.join import cat
 from microdl._size import Shape, broadcast
@@ -44,6 +46,14 @@ def _penalty(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool) -> T
     return future if mask is None else mask + future
 
 
+@contextmanager
+def finely() -> Iterator[None]:
+    """The exponential magnifies errors, so attention's products never take the coarsest precision."""
+    with mode.holding(autocast=mode.autocast, precision="high" if mode.precision == "medium" else mode.precision):
+        yield
+
+
+@finely()
 def attend_plainly(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float,
     drop: Callable[[Tensor], Tensor] = lambda shares: shares,
@@ -60,12 +70,13 @@ def _definition(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float
 ) -> tuple[Tensor, Tensor]:
     """The same, and as statistics each query's highest score and its sum of exponentials."""
-    scores, penalty = query @ key.mT * scale, _penalty(query, key, mask, causal)
-    scores = scores if penalty is None else scores + penalty
-    peak = scores.detach().amax(-1, True)
-    powers = (scores - where(peak == -math.inf, 0, peak)).exp()
-    total = powers.sum(-1, True)
-    return powers @ value / where(total == 0, 1, total), cat([peak, total.detach()], -1)
+    with finely():
+        scores, penalty = query @ key.mT * scale, _penalty(query, key, mask, causal)
+        scores = scores if penalty is None else scores + penalty
+        peak = scores.detach().amax(-1, True)
+        powers = (scores - where(peak == -math.inf, 0, peak)).exp()
+        total = powers.sum(-1, True)
+        return powers @ value / where(total == 0, 1, total), cat([peak, total.detach()], -1)
 
 
 class _Attention(Fused):

@@ -147,8 +147,8 @@ def scatter(
     if source is None or reduce not in (None, "add"):
         raise ShapeError(f"scatter needs src or value, and a reduce of None or 'add', got reduce={reduce!r}")
     if not (_index("scatter", index).ndim and input.ndim):
-        return scatter(_lifted(input), dim, _lifted(index), _lifted(source), reduce=reduce).view(input.shape)
-    values = _corner(input, source, index._array.shape)
+        return scatter(_lifted(input), dim, _lifted(index), source, reduce=reduce).view(input.shape)
+    values = _corner(input, _lifted(source), index._array.shape)
     return (_scatter_add if reduce else _scatter)(input, values, axis_of("scatter", dim, input.ndim), False, index)
 
 

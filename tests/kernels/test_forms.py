@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import microdl
 from microdl._kernels.cpu import KERNELS, forms, runtime
 from microdl._kernels.cpu.convolution import PASSES, choices
 from microdl._kernels.mode import mode
@@ -176,6 +177,17 @@ def test_attention_agrees_with_float64(form, features, outputs, causal):
     for actual, expected in zip(test_attention.both_passes(*arguments), test_attention.oracle(*arguments), strict=True):
         least = 0 if form.pieces == 1 else form.error / 4  # one piece is too coarse to be taken
         assert least <= relative_error(actual, expected) <= min(2 * BOUNDS[form.pieces], 1e-3)
+
+
+@pytest.mark.parametrize("higher_order", [False, True])
+def test_attention_by_its_formula_is_as_fine(form, higher_order):
+    outcomes = []
+    for dtype in (microdl.float32, microdl.float64):
+        query, key, value, bias = (microdl.tensor(2 * normal(2, 64, 64, seed=seed)).to(dtype) for seed in range(4))
+        bias.requires_grad_(not higher_order)  # the tiled kernel takes no mask that is learned
+        result = microdl.nn.functional.scaled_dot_product_attention(query.requires_grad_(), key, value, bias)
+        outcomes.append(microdl.autograd.grad(result, query, value, create_graph=higher_order)[0].detach().numpy())
+    assert relative_error(*outcomes) < 1e-4
 
 
 def test_attention_does_not_feel_an_outlier_in_the_future(form):

@@ -168,6 +168,12 @@ def test_16_bit_casts_give_numpys_bits(dtype, isa):
         assert np.array_equal(found.view(unsigned)[~is_nan], exact.view(unsigned)[~is_nan])
 
 
+def test_an_infinite_gradient_at_a_positive_input_leaves_prelus_slope_alone():
+    x, slope = microdl.linspace(-1, 1, 41).requires_grad_(), microdl.tensor([0.25], requires_grad=True)
+    F.prelu(x, slope).backward(microdl.ones(41).masked_fill(x > 0.9, np.inf))
+    assert slope.grad.item() == pytest.approx(-10.5)
+
+
 def scrambled(rng, shape):
     """Random values with their axes in any order, stepped and reversed at random."""
     order, steps = rng.permutation(len(shape)), rng.choice([1, 1, 1, 1, 2, -1], len(shape))

@@ -22,6 +22,7 @@ la.pinv(x(3, 3).detach(), hermitian=True), (x(4) * 9).div_(x(), rounding_mode="t
 [fw.nn.functional.grid_sample(x(2, 2, 4, 3), x(2, 3, 2, 2), "bicubic", *each) for each in product(PADDINGS, BOTH)]
 x().gather(0, t(0)), x().gather(-1, t([0, 0])), x(3).gather(0, t(2)), x(3).scatter(0, t(1), 2.5)
 x().scatter(0, t(0), x()), x().scatter_add(-1, t(0), x()), x().scatter_add(0, t([0, 0]), x(2))
+x(3).scatter(0, t([1]), x()).detach()
 fw.atleast_1d(x()), fw.atleast_2d(x(3), x()), fw.atleast_3d([x(3), x(2, 3), x(), x(1, 2, 1, 2)])
 fw.bitwise_left_shift(t([1, -3]), 2), fw.bitwise_right_shift(t([64, -7]), t([3, 1]))
 fw.broadcast_shapes((2, 1), 3, ()), fw.broadcast_shapes()

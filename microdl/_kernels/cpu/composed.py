@@ -53,7 +53,7 @@ def prelu_backward(g: np.ndarray, x: np.ndarray, slopes: np.ndarray, result: Non
     kernels, sizes = pointwise.KERNELS, (1,) * (x.ndim - slopes.ndim) + slopes.shape
     spare = kernels["minimum"](x, 0)
     summed = channels.KERNELS["sum"](spare, tuple(axis for axis in range(x.ndim) if sizes[axis] == 1), True, g)
-    if summed is NotImplemented:
+    if summed is NotImplemented or not np.isfinite(summed).all():  # an infinite g must not count where x is positive
         return NotImplemented
     x_grad = kernels["mul"](g, kernels["prelu_slope"](x, slopes, out=spare), out=spare)
     return x_grad if x_grad is NotImplemented else (x_grad, summed.reshape(slopes.shape))

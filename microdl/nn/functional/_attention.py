@@ -6,6 +6,7 @@ import math
 
 from microdl import _dtype
 from microdl._errors import DTypeError, ShapeError
+from microdl._ops.attention import finely
 from microdl._ops.join import cat, constant_pad
 from microdl._ops.matmul import linear
 from microdl._size import Shape
@@ -83,9 +84,10 @@ def multi_head_attention_forward(
 
     weights, dropout_p = None, dropout_p if training else 0.0
     if need_weights:
-        scores = (queries * queries.size(-1) ** -0.5) @ keys.mT
-        weights = dropout((scores if mask is None else scores + mask).softmax(-1), dropout_p)
-        mixed, weights = weights @ values, weights.mean(-3) if average_attn_weights else weights
+        with finely():
+            scores = (queries * queries.size(-1) ** -0.5) @ keys.mT
+            weights = dropout((scores if mask is None else scores + mask).softmax(-1), dropout_p)
+            mixed, weights = weights @ values, weights.mean(-3) if average_attn_weights else weights
     else:
         mixed = scaled_dot_product_attention(queries, keys, values, mask, dropout_p, is_causal)
     return linear(mixed.movedim(-2, 0).flatten(-2), out_proj_weight, out_proj_bias), weights
