@@ -14,6 +14,7 @@ from microdl import _dtype
 from microdl._engine import is_tensor, linear
 from microdl._errors import DTypeError, ShapeError
 from microdl._kernels.backend import Array, check_range
+from microdl._ops.arranging import atleast_1d
 from microdl._ops.copying import laid_like
 from microdl._size import Shape, axis_of, broadcast, resized
 
@@ -118,18 +119,14 @@ def _corner(input: Tensor, source: Tensor | float, shape: Shape) -> Tensor:
     """The part of `source`, or copies of a number, that an index of `shape` uses."""
     if not is_tensor(source):
         return input.new_full((), source).expand(shape)
+    source = atleast_1d(source)
     return source[tuple(map(slice, shape))] if source.ndim == len(shape) else source
-
-
-def _lifted(value: Any) -> Any:
-    """A 0-d tensor as a vector of one."""
-    return value.view(1) if is_tensor(value) and not value.ndim else value
 
 
 def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """For dim=1: result[i, j] = input[i, index[i, j]]."""
     if not (_index("gather", index).ndim and input.ndim):
-        return gather(_lifted(input), dim, _lifted(index)).view(index.shape)
+        return gather(atleast_1d(input), dim, atleast_1d(index)).view(index.shape)
     return _gather(input, axis_of("gather", dim, input.ndim), False, index)
 
 
@@ -147,8 +144,8 @@ def scatter(
     if source is None or reduce not in (None, "add"):
         raise ShapeError(f"scatter needs src or value, and a reduce of None or 'add', got reduce={reduce!r}")
     if not (_index("scatter", index).ndim and input.ndim):
-        return scatter(_lifted(input), dim, _lifted(index), source, reduce=reduce).view(input.shape)
-    values = _corner(input, _lifted(source), index._array.shape)
+        return scatter(atleast_1d(input), dim, atleast_1d(index), source, reduce=reduce).view(input.shape)
+    values = _corner(input, source, index._array.shape)
     return (_scatter_add if reduce else _scatter)(input, values, axis_of("scatter", dim, input.ndim), False, index)
 
 
