@@ -1,6 +1,7 @@
 cimport numpy as cnp
 
-from microdl._kernels.cpu.product cimport Index, Matrix, Offsets, Prefetch, Product
+from microdl._kernels.cpu.product cimport Ahead, Index, Matrix, Offsets, Prefetch, Product
+from microdl._kernels.cpu.runtime cimport ceil_div, round_up
 
 
 cdef extern from "simd/matrices.h" nogil:
@@ -14,6 +15,11 @@ cdef extern from "simd/matrices.h" nogil:
     struct MatmulKernels:
         void (*multiply)(Panel*) noexcept nogil
         void (*fence)() noexcept nogil
+
+
+cdef enum:
+    ITEM = 4  # bytes in a float32
+    LINE = 64  # and in a line of the cache
 
 
 cdef const MatmulKernels* matmul_kernels_in_use() noexcept nogil
@@ -52,3 +58,30 @@ cdef inline Matrix item_of(cnp.ndarray stack, Index index) noexcept nogil:
         matrix.data += index % stack.shape[axis] * stack.strides[axis]
         index //= stack.shape[axis]
     return matrix
+
+
+cdef inline Index even_part(Index size, Index most, Index step) noexcept nogil:
+    """The size of the fewest equal parts, in multiples of `step`, of about `most` at most."""
+    return round_up(ceil_div(size, ceil_div(size, max(most, step))), step)
+
+
+cdef inline Ahead* list_lines(
+    Ahead* lines, Matrix matrix, Index rows, Index columns, Index piece, Index count
+) noexcept nogil:
+    """Appends the stretches of memory that one of `count` pieces of a matrix covers, unless it is all gaps."""
+    if matrix.column_step != ITEM:
+        matrix, rows, columns = transposed(matrix), columns, rows
+    if matrix.column_step != ITEM:
+        return lines
+    cdef Index row, first = rows * piece // count
+    matrix, rows = corner(matrix, first, 0), rows * (piece + 1) // count - first
+    if matrix.row_step == columns * ITEM:
+        rows, columns = 1, rows * columns
+    for row in range(rows if columns else 0):
+        lines[row] = Ahead(corner(matrix, row, 0).data, corner(matrix, row, columns).data)
+    return lines + (rows if columns else 0)
+
+
+cdef inline Index spread_pitch(Index count) noexcept:
+    """Room for `count` elements in an odd number of cache lines, so that rows fall into different sets."""
+    return (ceil_div(count * ITEM, LINE) | 1) * LINE

@@ -7,6 +7,7 @@ from microdl._kernels.cpu.forms cimport TILE, Form, Rounded, cheapest
 from microdl._kernels.cpu.pool cimport Block, empty, take
 from microdl._kernels.cpu.product cimport Ahead, Index, Kernels, Matrix, Offsets, Prefetch, Product, kernels_for
 from microdl._kernels.cpu.runtime cimport Job, ceil_div, isa, round_up, threads_for
+from microdl._kernels.cpu.skipping cimport multiply_skipping, saving
 
 cnp.import_array()
 
@@ -16,8 +17,6 @@ cdef extern from "simd/matrices.h" nogil:
 
 
 cdef enum:
-    ITEM = 4  # bytes in a float32
-    LINE = 64  # and in a line of the cache
     TILE_ROWS = 24  # a multiple of every tile's height
     DOT_ROWS = 8
     B_BYTES = 256 << 10  # of a slice's b, and of a block of c that stays: each fits the second-level cache with ease
@@ -37,26 +36,6 @@ cdef enum:
 
 cdef const MatmulKernels* matmul_kernels_in_use() noexcept nogil:
     return matmul_kernels(isa())
-
-
-cdef inline Index even_part(Index size, Index most, Index step) noexcept nogil:
-    """The size of the fewest equal parts, in multiples of `step`, of about `most` at most."""
-    return round_up(ceil_div(size, ceil_div(size, max(most, step))), step)
-
-
-cdef Ahead* list_lines(Ahead* lines, Matrix matrix, Index rows, Index columns, Index piece, Index count) noexcept nogil:
-    """Appends the stretches of memory that one of `count` pieces of a matrix covers, unless it is all gaps."""
-    if matrix.column_step != ITEM:
-        matrix, rows, columns = transposed(matrix), columns, rows
-    if matrix.column_step != ITEM:
-        return lines
-    cdef Index row, first = rows * piece // count
-    matrix, rows = corner(matrix, first, 0), rows * (piece + 1) // count - first
-    if matrix.row_step == columns * ITEM:
-        rows, columns = 1, rows * columns
-    for row in range(rows if columns else 0):
-        lines[row] = Ahead(corner(matrix, row, 0).data, corner(matrix, row, columns).data)
-    return lines + (rows if columns else 0)
 
 
 cdef struct Slice:  # some of the terms of a block of c
@@ -96,7 +75,7 @@ cdef class Matmul(Job):
     cdef Index c_bytes  # of a block that is summed in the scratch, or 0
     cdef Form form  # of the multiplications, or None for float32
     cdef Index rounded_a_bytes, rounded_b_bytes, spare_bytes
-    cdef bint dot, streams_a, bypass, is_small
+    cdef bint dot, streams_a, bypass, is_small, is_flipped
     cdef cnp.ndarray a_stack, b_stack
 
     cdef int run(self, cnp.ndarray a, cnp.ndarray b, cnp.ndarray c, bint transpose_b) except -1:
@@ -111,23 +90,44 @@ cdef class Matmul(Job):
 
         self.is_small = batch * (size + self.depth * (self.rows + self.columns)) * ITEM <= SMALL_BYTES
         cdef Total total = None
-        cdef bint flip = self.is_better_flipped()
-        if flip:
-            self.a, self.b, self.rows, self.columns = transposed(self.b), transposed(self.a), self.columns, self.rows
-            self.a_stack, self.b_stack = b, a
+        if self.is_better_flipped():
+            self.flip()
         self.form = cheapest(min(self.rows, 1024), min(self.depth, LONGEST_SLICE), min(self.columns, 1024))
         self.choose_slices()
         self.choose_shares(batch * size)
-        self.choose_blocks(batch * self.shares, threads)
-        self.choose_packing(threads)
+        cdef bint skips = batch == 1 and self.form is None and not self.dot and self.choose_skipping()
         self.c = Matrix(c.data, self.columns * ITEM, ITEM)
-        if flip or self.shares > 1:
-            total = Total(self, c, flip)
+        if skips and self.is_flipped and self.shares == 1 and not self.bias:
+            self.c = Matrix(c.data, ITEM, self.rows * ITEM)
+        elif self.is_flipped or self.shares > 1:
+            total = Total(self, c)
             self.c.data, self.bias = total.sums.data, <char*>NULL
         elif self.depth <= THIN and batch * size * ITEM >= BYPASS_BYTES:
             self.bypass = self.columns * ITEM % LINE == 0 and not self.dot and self.form is None
-        self.launch(self.tasks, threads, self.make_room())
+        if skips:
+            multiply_skipping(self.whole(), self.slice_depth, self.share_depth, threads)
+        else:
+            self.choose_blocks(batch * self.shares, threads)
+            self.choose_packing(threads)
+            self.launch(self.tasks, threads, self.make_room())
         return total.run(batch) if total else 0
+
+    cdef void flip(self) noexcept:
+        self.a, self.b, self.rows, self.columns = transposed(self.b), transposed(self.a), self.columns, self.rows
+        self.a_stack, self.b_stack, self.is_flipped = self.b_stack, self.a_stack, not self.is_flipped
+
+    cdef bint choose_skipping(self) noexcept:
+        """Whether to skip the zeros of a. A weight's gradient is flipped if b has more to gain."""
+        cdef double plain = saving(self.a, self.rows, self.depth, self.columns)
+        cdef bint may_flip = self.a.row_step == ITEM == self.b.column_step and not self.bias
+        if may_flip and saving(transposed(self.b), self.columns, self.depth, self.rows) > plain:
+            self.flip()
+            return True
+        return plain > 0
+
+    cdef Panel whole(self) noexcept:
+        cdef Prefetch nothing = Prefetch(<Ahead*>NULL, <Ahead*>NULL, 0)
+        return Panel(self.a, self.b, self.c, self.bias, self.rows, self.depth, self.columns, False, False, nothing)
 
     cdef bint is_better_flipped(self) noexcept:
         """Whether to make the transpose of c, from those of b and a. That pays only if c is small beside them."""
@@ -294,7 +294,9 @@ cdef class Matmul(Job):
         if following and later < steps and following.b.data != part.b.data:
             lines = list_lines(lines, following.b, following.depth, following.columns, later, steps)
         lines = list_lines(lines, corner(upcoming.a, row, 0), rows, upcoming.depth, 0, 1)
-        if not upcoming.left if self.c_bytes else not self.bypass and (upcoming.first or self.step_rows < part.rows):
+        cdef bint is_cold = upcoming.first or self.step_rows < part.rows
+        cdef bint meets_c = not upcoming.left if self.c_bytes else is_cold and not self.bypass
+        if meets_c:
             lines = list_lines(lines, corner(upcoming.c, row, 0), rows, upcoming.columns, 0, 1)
         return lines
 
@@ -359,11 +361,6 @@ cdef class Matmul(Job):
         self.form.kernels.multiply(&p, &rounded)
 
 
-cdef inline Index spread_pitch(Index count) noexcept:
-    """Room for `count` elements in an odd number of cache lines, so that rows fall into different sets."""
-    return (ceil_div(count * ITEM, LINE) | 1) * LINE
-
-
 cdef inline double term_cost(Index rows, Index columns, Index lanes) noexcept:
     """The time of one term. A tile that is one vector wide waits for its loads."""
     return rows * max(<double>ceil_div(columns, lanes), 1.3)
@@ -378,12 +375,12 @@ cdef class Total(Job):
     cdef Matrix result, bias
     cdef Index shares, rows, columns, band
 
-    def __cinit__(self, Matmul job, cnp.ndarray result, bint flip):
+    def __cinit__(self, Matmul job, cnp.ndarray result):
         self.kernels, self.shares, self.rows, self.columns = job.kernels, job.shares, job.rows, job.columns
         self.sums = take(job.shares * cnp.PyArray_NBYTES(result))
-        self.result = Matrix(result.data, (self.rows if flip else self.columns) * ITEM, ITEM)
+        self.result = Matrix(result.data, (self.rows if job.is_flipped else self.columns) * ITEM, ITEM)
         self.bias = Matrix(<char*>job.bias, 0, ITEM)
-        if flip:
+        if job.is_flipped:
             self.result, self.bias = transposed(self.result), transposed(self.bias)
         self.band = even_part(self.rows, 4096 // self.columns, 16)
 

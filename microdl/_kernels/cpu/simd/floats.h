@@ -84,14 +84,32 @@ INLINE Floats abs(Floats x) { return Floats(Ints(x) & 0x7fffffff); }
 INLINE Floats larger(Floats a, Floats b) { return Floats(max(Ints(a), Ints(b))); }
 INLINE Floats smaller(Floats a, Floats b) { return Floats(min(Ints(a), Ints(b))); }
 
+// A bit for each lane in which a comparison holds.
+INLINE unsigned lanes_where(Ints holds) {
+#if defined(__AVX512F__)
+    return _mm512_movepi32_mask(__m512i(holds));
+#elif defined(__AVX2__) && VECTOR_BYTES == 32
+    return _mm256_movemask_ps(Floats(holds));
+#else
+    return sum_lanes<int>(holds & (1 << lane_numbers()));
+#endif
+}
+
 // A bit for each lane in which a < b.
 INLINE unsigned lanes_below(Floats a, Floats b) {
 #if defined(__AVX512F__)
     return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ);
-#elif defined(__AVX2__) && VECTOR_BYTES == 32
-    return _mm256_movemask_ps(Floats(a < b));
 #else
-    return sum_lanes<int>((a < b) & (1 << lane_numbers()));
+    return lanes_where(a < b);
+#endif
+}
+
+// A bit for each lane that is not zero.
+INLINE unsigned nonzero_lanes(Floats x) {
+#if defined(__AVX512F__)
+    return _mm512_cmp_ps_mask(x, Floats{}, _CMP_NEQ_UQ);
+#else
+    return lanes_where(x != 0);
 #endif
 }
 
