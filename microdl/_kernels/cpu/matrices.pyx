@@ -302,12 +302,11 @@ cdef class Matmul(Job):
 
     cdef void step(self, const Slice* part, Index row, const Scratch* scratch, Ahead* end) noexcept nogil:
         cdef const Kernels* kernels = self.kernels
-        cdef Matrix packed = Matrix(scratch.a, ITEM, self.a_pitch), c = scratch.c if self.c_bytes else part.c
+        cdef Matrix b = part.b, packed = Matrix(scratch.a, ITEM, self.a_pitch)
         cdef Panel p
-        cdef bint is_readable
-        cdef Index line, column = 0, size = 0
+        cdef Index line, pitch, column = 0, size = 0
         p.a, p.rows, p.depth = corner(part.a, row, 0), min(self.step_rows, part.rows - row), part.depth
-        p.accumulate, p.bypass = not part.first, self.bypass
+        p.b, p.c, p.accumulate, p.bypass = b, scratch.c if self.c_bytes else part.c, not part.first, self.bypass
         if self.a_pitch:
             kernels.copy(&p.a, &packed, p.rows, p.depth, False)
             p.a = packed
@@ -316,28 +315,36 @@ cdef class Matmul(Job):
         cdef Index work = p.rows * p.depth * ceil_div(part.columns, kernels.lanes)
         p.prefetch = Prefetch(scratch.lines, end, 64 * size // work)
         if self.dot or self.form is not None:
-            p.c = c
             list_rows(&p, scratch.rows)
+        p.c.data += row * p.c.row_step
+        # Field by field: to copy a struct that was just written is to wait for all the stores of the last panel.
         while column < part.columns:
             p.columns = part.columns - column if part.columns - column <= kernels.widest else kernels.panel
-            p.b, p.c = corner(part.b, 0, column), corner(c, row, column)
             p.bias = self.bias + (part.column + column) * ITEM if self.bias and part.first else NULL
             if self.dot:
                 self.multiply_along(&p, scratch.rows)
                 return
-            packed = Matrix(scratch.b, round_up(p.columns, kernels.lanes) * ITEM, ITEM)
-            if self.step_rows < part.rows:  # later steps need every panel again
-                packed.data += column * part.depth * ITEM
-            is_readable = p.b.column_step == ITEM and p.columns % kernels.lanes == 0
-            if not is_readable or self.rows > 8 and self.form is None and p.b.row_step != packed.row_step:
+            pitch = (p.columns + kernels.lanes - 1 & -kernels.lanes) * ITEM
+            if self.reads_in_place(&b, p.columns, pitch):
+                p.b.data, p.b.row_step = b.data, b.row_step
+            else:  # where there are later steps, they need every panel again
+                p.b.data = scratch.b + (column * part.depth * ITEM if self.step_rows < part.rows else 0)
+                p.b.row_step, p.b.column_step = pitch, ITEM
                 if row == 0:
-                    kernels.copy(&p.b, &packed, p.depth, p.columns, False)
-                p.b = packed
+                    kernels.copy(&b, &p.b, p.depth, p.columns, False)
             if self.form is None:
                 self.micro.multiply(&p)
             else:
                 self.multiply_rounded(&p, scratch, row, column)
             column += p.columns
+            b.data += p.columns * b.column_step
+            p.c.data += p.columns * ITEM
+
+    cdef inline bint reads_in_place(self, const Matrix* b, Index columns, Index pitch) noexcept nogil:
+        """Whether a panel of b can be read where it lies, and packing it to this pitch would not pay."""
+        if b.column_step != ITEM or columns * ITEM != pitch:
+            return False
+        return self.rows <= 8 or self.form is not None or b.row_step == pitch
 
     cdef void hand_over(self, const Slice* part, Index row, Matrix sums) noexcept nogil:
         """Copies a step's finished rows to c."""

@@ -204,18 +204,33 @@ INLINE void transpose_block(const char* source, Index column_step, char* target,
     UNROLL for (int i = 0; i < 4; i++) put<Accumulate>(at<T>(target, i * row_step), v[i]);
 }
 
+// Packing copies rows of a few vectors. With no inner loop, the misses of many rows are under way at once.
+template <class T, bool Accumulate, int Vectors = MOST_VECTORS + 1>
+INLINE bool copy_narrow_rows(Matrix source, Matrix target, Index rows, Index columns) {
+    if (columns != Vectors * LANES<T>) {
+        if constexpr (Vectors > 1) return copy_narrow_rows<T, Accumulate, Vectors - 1>(source, target, rows, columns);
+        return false;
+    }
+    _Pragma("GCC unroll 2") for (; rows > 0; rows--, source.data += source.row_step, target.data += target.row_step)
+        UNROLL for (int j = 0; j < Vectors * LANES<T>; j += LANES<T>)
+            put<Accumulate>(at<T>(target.data) + j, load(at<T>(source.data) + j));
+    return true;
+}
+
 template <class T, bool Accumulate>
-void copy_rows(const Matrix source, const Matrix target, Index rows, Index columns) {
+void copy_rows(const Matrix* from_matrix, const Matrix* to_matrix, Index rows, Index columns) {
+    const Matrix source = *from_matrix, target = *to_matrix;
     constexpr Index SIZE = sizeof(T), L = LANES<T>;
     const auto from = [&](Index i, Index j) { return source.data + i * source.row_step + j * source.column_step; };
     const auto to = [&](Index i, Index j) { return target.data + i * target.row_step + j * target.column_step; };
     Index done_rows = 0, done_columns = 0;  // the corner that vectors cover
     if (target.column_step == SIZE && source.column_step == SIZE) {
+        if (copy_narrow_rows<T, Accumulate>(source, target, rows, columns)) return;
         const Index whole = columns / L * L, tail = columns - whole;
         for (Index i = 0; i < rows; i++) {
             const T* in = at<T>(from(i, 0));
             T* out = at<T>(to(i, 0));
-            for (Index j = 0; j < whole; j += L) put<Accumulate>(out + j, load(in + j));
+            _Pragma("GCC unroll 4") for (Index j = 0; j < whole; j += L) put<Accumulate>(out + j, load(in + j));
             if (!tail) continue;
             const Vector<T> last = load_first(in + whole, tail);
             store_first(out + whole, Accumulate ? last + load_first(out + whole, tail) : last, tail);
@@ -256,11 +271,10 @@ void copy_rows(const Matrix source, const Matrix target, Index rows, Index colum
 template <class T>
 void copy(const Matrix* source, const Matrix* target, Index rows, Index columns, bool accumulate) {
     const auto run = accumulate ? copy_rows<T, true> : copy_rows<T, false>;
-    const auto transposed = [](const Matrix* m) { return Matrix{m->data, m->column_step, m->row_step}; };
-    if (target->column_step == sizeof(T))
-        run(*source, *target, rows, columns);
-    else
-        run(transposed(source), transposed(target), columns, rows);
+    if (target->column_step == sizeof(T)) return run(source, target, rows, columns);
+    const Matrix from{source->data, source->column_step, source->row_step};
+    const Matrix to{target->data, target->column_step, target->row_step};
+    run(&from, &to, columns, rows);
 }
 
 template <class T>
