@@ -133,8 +133,16 @@ class _Walk:
             return first, True
         second, second_owned = self._dense(second, second_owned)
         if first_owned or second_owned:
-            return first.add_(second) if first_owned else second.add_(first), True
+            return _add_into(first, second) if first_owned else _add_into(second, first), True
         return first + second, self.may_own
+
+
+def _add_into(total: Tensor, gradient: Tensor) -> Tensor:
+    """`total.add_(gradient)`. Nothing else can see `total`, so a native kernel may do it with no more ado."""
+    array, other, add = total._array, gradient._array, total._backend.kernels.get("add")
+    is_plain = add and state.observer is None and (array.shape, array.dtype) == (other.shape, other.dtype)
+    is_plain = is_plain and total._backend is gradient._backend
+    return total if is_plain and add(array, other, out=array) is not NotImplemented else total.add_(gradient)
 
 
 def backward(seeds: Seeds, retain_graph: bool, create_graph: bool, inputs: Sequence[Tensor] | None = None) -> None:

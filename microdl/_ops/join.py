@@ -62,13 +62,17 @@ def _checked(name: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors along an existing axis."""
-    dtype = functools.reduce(promote_types, {each.dtype for each in _checked("cat", tensors)})
+    types = {each._array.dtype: each for each in _checked("cat", tensors)}
     # An empty vector, such as `tensor([])`, joins with anything.
-    parts = [each.to(dtype) for each in [each for each in tensors if each._array.shape != (0,)] or tensors]
-    if any(each.ndim != parts[0].ndim or not each.ndim for each in parts):
-        raise ShapeError(f"cat needs tensors of one rank, at least 1, got {[tuple(each.shape) for each in parts]}")
-    axis = axis_of("cat", dim, parts[0].ndim)
-    return _cat(axis, tuple(each._array.shape[axis] for each in parts), *parts)
+    parts = [each for each in tensors if each._array.shape != (0,)] or tensors
+    if len(types) > 1:
+        dtype = functools.reduce(promote_types, [each.dtype for each in types.values()])
+        parts = [each.to(dtype) for each in parts]
+    shapes = [each._array.shape for each in parts]
+    if len(set(map(len, shapes))) > 1 or not shapes[0]:
+        raise ShapeError(f"cat needs tensors of one rank, at least 1, got {shapes}")
+    axis = axis_of("cat", dim, len(shapes[0]))
+    return _cat(axis, tuple([shape[axis] for shape in shapes]), *parts)
 
 
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:

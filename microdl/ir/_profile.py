@@ -114,7 +114,9 @@ class _Stopwatch(Observer):
         outer = self.layer, self.backward
         self.layer, self.backward = self.layers.get(node, ""), True
         try:
-            if isinstance(node, OpNode) and node.call.backward_kernel is not None:
+            if isinstance(node, OpNode) and node.title in _PASSES:
+                node.has_kernel = False  # so that each pass has a row of its own
+            elif isinstance(node, OpNode) and node.call.backward_kernel is not None:
                 return self._timed(node.call.op.name, proceed, node.call.backend.synchronize)
             return proceed()  # its rules are ops, which are timed one by one
         finally:

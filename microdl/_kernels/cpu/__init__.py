@@ -15,8 +15,10 @@ from microdl._kernels.cpu import (
     composed,
     ctc,
     halves,
+    joining,
     lines,
     norm,
+    one_tap,
     pointwise,
     rows,
     sampling,
@@ -26,23 +28,21 @@ from microdl._kernels.cpu import (
 )
 from microdl._kernels.cpu.convolution import conv_algorithm
 from microdl._kernels.cpu.matrices import linear, matmul
-from microdl._kernels.cpu.one_tap import conv, conv_input_grad, conv_weight_grad
 from microdl._kernels.cpu.pool import empty
 
 __all__ = ["KERNELS", "conv_algorithm", "empty"]
 
 KERNELS: dict[str, Callable[..., Any]] = {
-    "conv": conv,
-    "conv_input_grad": conv_input_grad,
-    "conv_weight_grad": conv_weight_grad,
     "linear": linear,
     "matmul": matmul,
     **attention.KERNELS,
     **channels.KERNELS,
     **ctc.KERNELS,
     **halves.KERNELS,
+    **joining.KERNELS,
     **lines.KERNELS,
     **norm.KERNELS,
+    **one_tap.KERNELS,
     **pointwise.KERNELS,
     **rows.KERNELS,
     **sampling.KERNELS,

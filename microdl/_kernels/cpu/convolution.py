@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from microdl._kernels.cpu import forms, runtime, schedule, walk
+from microdl._kernels.cpu import forms, runtime, schedule
 from microdl._kernels.cpu.choice import (
     LAUNCH,
     Choice,
@@ -22,6 +22,7 @@ from microdl._kernels.cpu.plan import Plan
 from microdl._kernels.cpu.pool import empty
 from microdl._kernels.cpu.product import vector_shape
 from microdl._kernels.cpu.review import PixelReview, TapReview
+from microdl._kernels.cpu.walk import as_operand, assign
 from microdl._kernels.cpu.winograd import Winograd
 from microdl._kernels.geometry import ConvGeometry
 
@@ -57,7 +58,7 @@ def conv_weight_grad(x: np.ndarray, grad: np.ndarray, geometry: ConvGeometry) ->
     """(batch, channels, *space) and (batch, filters, *space) -> (filters, channels / groups, *kernel)."""
     if x.dtype not in _TYPES:
         return NotImplemented
-    x, grad = _dense(x, geometry.input_shape, x.dtype, True), _dense(grad, geometry.output_shape, x.dtype, True)
+    x, grad = as_operand(x, geometry.input_shape, x.dtype, True), as_operand(grad, geometry.output_shape, x.dtype, True)
     weight = empty(geometry.weight_shape, x.dtype)
     for direct in (force_direct, True):  # if Winograd's result cannot be trusted, start again
         recipe = _find_recipe(geometry, x.itemsize, "weight_grad", direct)
@@ -88,13 +89,13 @@ def _correlate(
     dtype = source.dtype
     if dtype not in _TYPES:
         return NotImplemented
-    source, weight = _dense(source, source_shape, dtype, True), _dense(weight, geometry.weight_shape, dtype)
-    bias = None if bias is None else _dense(bias, target_shape[1:2], dtype)
+    source, weight = as_operand(source, source_shape, dtype, True), as_operand(weight, geometry.weight_shape, dtype)
+    bias = None if bias is None else as_operand(bias, target_shape[1:2], dtype)
     target = empty(target_shape, dtype, True)
     for direct in (force_direct, True):
         recipe = _find_recipe(geometry, dtype.itemsize, pass_name, direct)
         if not recipe.covers_target:
-            walk.assign(np.moveaxis(target, 1, -1), np.zeros((), dtype) if bias is None else bias)
+            assign(np.moveaxis(target, 1, -1), np.zeros((), dtype) if bias is None else bias)
         if all(_write_pixels(plan, source, weight, bias, target) for plan in recipe.plans):
             break
     return target
@@ -136,18 +137,6 @@ def _mender(phase: Correlation, count: int, *machine: object) -> tuple[Plan, int
     choice = min(direct_choices(windows, vector_shape(4)[0], False), key=lambda choice: choice.cost)
     size = phase.groups * phase.inputs * math.prod(axis.source_size for axis in windows.axes)
     return build(choice, 4, "forward").plans[0], size
-
-
-def _dense(array: np.ndarray, shape: tuple[int, ...], dtype: np.dtype[Any], channels_last: bool = False) -> np.ndarray:
-    """The array or a copy of it, as native code expects it: aligned, without gaps and in the given memory order."""
-    if array.shape != shape or array.dtype != dtype:
-        raise ValueError(f"convolution expected {dtype} of shape {shape}, got {array.dtype} of shape {array.shape}")
-    flags = (array.transpose(0, *range(2, len(shape)), 1) if channels_last else array).flags
-    if flags.c_contiguous and flags.aligned:
-        return array
-    copy = empty(shape, dtype, channels_last)
-    walk.assign(copy, array)
-    return copy
 
 
 def _find_recipe(geometry: ConvGeometry, item: int, pass_name: str, direct: bool) -> Recipe:

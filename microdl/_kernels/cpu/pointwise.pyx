@@ -80,7 +80,6 @@ cdef spare(g, saved, bint overwrite):
     return g if overwrite and is_writable(g) and orders_of(g) & orders_of(saved) else None
 
 
-@cython.final
 cdef class Forward:
     """kernel(*inputs, *options, out=None), where an input may be a number."""
 
@@ -88,6 +87,21 @@ cdef class Forward:
 
     def __call__(self, *args, out=None):
         return apply(self.number, args[:self.inputs], args[self.inputs:], out)
+
+
+@cython.final
+cdef class Add(Forward):
+    """It also adds one to a count in place, as every batch norm does at every step."""
+
+    def __call__(self, x, y, *, out=None):
+        if out is not x or type(y) is not int or y != 1 or not is_count(x):
+            return apply(self.number, (x, y), (), out)
+        (<cnp.uint64_t*>cnp.PyArray_DATA(x))[0] += 1
+        return x
+
+
+cdef bint is_count(cnp.ndarray array) noexcept:
+    return array.ndim == 0 and cnp.PyArray_TYPE(array) == cnp.NPY_INT64 and cnp.PyArray_ISCARRAY(array)
 
 
 @cython.final
@@ -115,7 +129,7 @@ def formulas():
             kernels[name] = backward = Backward()
             backward.number = number
         else:
-            kernels[name] = forward = Forward()
+            kernels[name] = forward = Add() if name == "add" else Forward()
             forward.number, forward.inputs = number, maps[number].inputs
         number += 1
     for name in ("hardtanh", "leaky_relu"):  # the sign of the result tells as much as the input's

@@ -44,6 +44,7 @@ cdef class Walk(Job):
 
 cdef bint is_floats(array) noexcept
 cdef bint is_writable(array) noexcept
+cdef bint has_order(cnp.ndarray array, int order, bint gapless) noexcept
 cdef int orders_of(cnp.ndarray array) noexcept
 cdef cnp.ndarray dense(cnp.ndarray array, int order)
 cdef tuple shape_of(cnp.ndarray array)

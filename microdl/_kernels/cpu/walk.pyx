@@ -189,7 +189,7 @@ cdef inline int axis_at(int depth, int rank, int order) noexcept:
 
 
 cdef bint has_order(cnp.ndarray array, int order, bint gapless) noexcept:
-    cdef Index reach = ITEM
+    cdef Index reach = cnp.PyArray_ITEMSIZE(array)
     cdef int depth, axis
     for depth in range(array.ndim):
         axis = axis_at(depth, array.ndim, order)
@@ -247,6 +247,17 @@ def assign(target, source):
         target[...] = source
 
 
+def as_operand(cnp.ndarray array not None, tuple shape, cnp.dtype dtype, bint channels_last=False):
+    """The array or a copy of it, as a convolution expects it: aligned, without gaps and in the given memory order."""
+    if shape_of(array) != shape or array.descr != dtype:
+        raise ValueError(f"convolution expected {dtype} of shape {shape}, got {array.descr} of shape {shape_of(array)}")
+    if cnp.PyArray_ISALIGNED(array) and has_order(array, PIXELS if channels_last else ROWS, True):
+        return array
+    copy = empty(shape, dtype, channels_last)
+    assign(copy, array)
+    return copy
+
+
 def clone(x, str order):
     """A copy in the order "rows", "pixels" or "kept"."""
     if not is_floats(x) or (order == "kept" and not orders_of(x)):
@@ -260,19 +271,4 @@ def copy(target, source, *, out=None):
     return copy_into(out, source) if is_writable(out) and is_floats(source) else NotImplemented
 
 
-def cat(int axis, tuple lengths, *parts):
-    cdef int orders = ROWS | PIXELS
-    cdef Index start = 0
-    for part in parts:
-        if not is_floats(part):
-            return NotImplemented
-        orders = PIXELS if orders_of(part) == PIXELS else orders
-    shape = shape_of(parts[0])
-    result = empty_floats((*shape[:axis], sum(lengths), *shape[axis + 1:]), orders)
-    for part, length in zip(parts, lengths):
-        assign(result[(slice(None),) * axis + (slice(start, start + length),)], part)
-        start += length
-    return result
-
-
-KERNELS = by_name((clone, copy, cat))
+KERNELS = by_name((clone, copy))

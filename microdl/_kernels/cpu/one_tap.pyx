@@ -1,0 +1,84 @@
+"""A convolution with one tap, such as 1x1, is a matrix product over the pixels. Any other goes to convolution.py."""
+
+cimport numpy as cnp
+
+from microdl._kernels.cpu.walk cimport PIXELS, by_name, dense, is_floats
+
+import math
+from functools import lru_cache
+
+from microdl._kernels.cpu import convolution
+from microdl._kernels.cpu.channels import conv_bias_grad
+from microdl._kernels.cpu.matrices import linear, matmul
+
+cnp.import_array()
+
+
+def conv(x, weight, bias, geometry):
+    """(batch, channels, *space) -> (batch, filters, *space), channels-last."""
+    read = pixels_read(geometry, x.shape, geometry.output_shape, weight.shape)
+    if read is None or not are_floats(x, weight, bias):
+        return convolution.conv(x, weight, bias, geometry)
+    return as_image(linear(as_rows(x[read] if read else x), as_matrix(weight), bias), geometry.output_shape)
+
+
+def conv_input_grad(grad, weight, bias, geometry):
+    """(batch, filters, *space) -> (batch, channels, *space), channels-last. The bias serves transposed convolution."""
+    read = pixels_read(geometry, geometry.input_shape, grad.shape, weight.shape)
+    if read != () or not are_floats(grad, weight, bias):
+        return convolution.conv_input_grad(grad, weight, bias, geometry)
+    return as_image(linear(as_rows(grad), as_matrix(weight).T, bias), geometry.input_shape)
+
+
+def conv_weight_grad(x, grad, geometry):
+    """(batch, channels, *space) and (batch, filters, *space) -> (filters, channels / groups, *kernel)."""
+    read = pixels_read(geometry, x.shape, grad.shape, geometry.weight_shape)
+    if read is None or not are_floats(x, grad, None):
+        return convolution.conv_weight_grad(x, grad, geometry)
+    return matmul(as_rows(grad).T, as_rows(x[read] if read else x)).reshape(geometry.weight_shape)
+
+
+def conv_backward(g, x, weight, bias, geometry, result, *, needs, overwrite):
+    """All three gradients in one call. The input's comes last, so that the next op finds it in the cache."""
+    if not is_floats(g):
+        return NotImplemented
+    g = dense(g, PIXELS)
+    bias_grad = conv_bias_grad(g, geometry) if 2 in needs else None
+    if bias_grad is NotImplemented:  # too few pixels for the passes
+        bias_grad = as_rows(g).sum(0, "float64").astype(g.dtype)
+    weight_grad = conv_weight_grad(x, g, geometry) if 1 in needs else None
+    return conv_input_grad(g, weight, None, geometry) if 0 in needs else None, weight_grad, bias_grad
+
+
+@lru_cache(maxsize=1024)
+def pixels_read(geometry, *shapes):
+    """The index of the input's pixels that the one tap reads, () for all, or None if a plain product does not suit."""
+    if shapes != (geometry.input_shape, geometry.output_shape, geometry.weight_shape) or geometry.groups > 1:
+        return None
+    if math.prod(geometry.weight_shape[2:]) > 1 or any([any(sides) for sides in geometry.padding]):
+        return None
+    if max(geometry.stride) == 1:
+        return ()
+    pays_for_copy = math.prod(geometry.weight_shape) >= 1 << 17
+    return tuple([slice(None, None, step) for step in (1, 1, *geometry.stride)]) if pays_for_copy else None
+
+
+cdef bint are_floats(first, second, bias) noexcept:
+    return is_floats(first) and is_floats(second) and (bias is None or is_floats(bias))
+
+
+cdef as_matrix(cnp.ndarray weight):
+    return weight.reshape(weight.shape[0], weight.shape[1])
+
+
+cdef as_rows(cnp.ndarray image):
+    """(batch, channels, *space) -> (pixels, channels), copied unless it lies so."""
+    return dense(image, PIXELS).transpose(0, *range(2, image.ndim), 1).reshape(-1, image.shape[1])
+
+
+cdef as_image(rows, tuple shape):
+    """(pixels, channels) -> (batch, channels, *space)."""
+    return rows.reshape(shape[0], *shape[2:], shape[1]).transpose(0, -1, *range(1, len(shape) - 1))
+
+
+KERNELS = by_name((conv, conv_input_grad, conv_weight_grad, conv_backward))
