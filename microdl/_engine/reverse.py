@@ -139,10 +139,10 @@ class _Walk:
 
 def _add_into(total: Tensor, gradient: Tensor) -> Tensor:
     """`total.add_(gradient)`. Nothing else can see `total`, so a native kernel may do it with no more ado."""
-    array, other, add = total._array, gradient._array, total._backend.kernels.get("add")
-    is_plain = add and state.observer is None and (array.shape, array.dtype) == (other.shape, other.dtype)
-    is_plain = is_plain and total._backend is gradient._backend
-    return total if is_plain and add(array, other, out=array) is not NotImplemented else total.add_(gradient)
+    array, other, backend = total._array, gradient._array, total._backend
+    matches = array.shape == other.shape and array.dtype == other.dtype and backend is gradient._backend
+    add = backend.kernels.get("add") if matches and state.observer is None else None
+    return total.add_(gradient) if add is None or add(array, other, out=array) is NotImplemented else total
 
 
 def backward(seeds: Seeds, retain_graph: bool, create_graph: bool, inputs: Sequence[Tensor] | None = None) -> None:

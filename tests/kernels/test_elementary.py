@@ -58,3 +58,25 @@ def test_functions_of_two_numbers_agree_with_float64(isa, name, function, decade
     with np.errstate(all="ignore"):
         for left, right in ((x, y), (x.round(), y.round()), (EDGES[:, None], EDGES), (x, 3)):
             assert_close(KERNELS[name](left, right), function(np.float64(left), np.float64(right)))
+
+
+def gelu_slope(x):
+    return special.ndtr(x) + x * np.exp(-x * x / 2) / np.sqrt(2 * np.pi)
+
+
+def silu_slope(x):
+    return special.expit(x) * (1 + x * special.expit(-x))
+
+
+@pytest.mark.parametrize(
+    ("name", "gate", "slope"), [("gelu", special.ndtr, gelu_slope), ("silu", special.expit, silu_slope)]
+)
+def test_smooth_activations_are_accurate_into_their_tails(isa, name, gate, slope):
+    x = np.concatenate([np.linspace(-12, 12, 50_001, dtype=np.float32), spread(np.random.default_rng(0), (-30, 37))])
+    exact = x.astype(float)
+    with np.errstate(all="ignore"):
+        result, expected = KERNELS[name](x), exact * gate(exact)
+        (gradient,) = KERNELS[f"{name}_backward"](np.ones_like(x), x, None, needs=(0,), overwrite=False)
+        np.testing.assert_allclose(result, expected, rtol=5e-7, atol=1e-7)
+        np.testing.assert_allclose(result, expected, rtol=3e-5, atol=1e-35)
+        np.testing.assert_allclose(gradient, slope(exact), rtol=0, atol=5e-7 if name == "gelu" else 1.5e-6)

@@ -17,9 +17,11 @@ INLINE Floats max(Floats low, Floats x) { return low > x ? low : x; }
 INLINE Floats clamp(Floats x, float low, float high) { return x > high ? high : max(low, x); }
 INLINE Floats abs(Floats x) { return fabsf(x); }
 INLINE Floats full_exp(Floats x) { return expf(x); }
+INLINE Floats quick_exp(Floats x) { return expf(x); }
 INLINE Floats sigmoid(Floats x) { return 1 / (1 + expf(-x)); }
 INLINE Floats softplus(Floats x) { return max(0, x) + log1pf(expf(-abs(x))); }
-INLINE Floats normal_cdf(Floats x, Floats) { return 0.5f * erfcf(-0.707106781f * x); }
+INLINE Floats bell(Floats x) { return expf(-0.5f * x * x); }
+INLINE Floats normal_cdf(Floats x) { return 0.5f * erfcf(-0.707106781f * x); }
 INLINE Floats sine(Floats x, double shift) { return shift ? cosf(x) : sinf(x); }
 INLINE Floats power(Floats x, Floats y) { return y == 2 ? x * x : y == 1 ? x : powf(x, y); }
 INLINE Floats angle(Floats y, Floats x) { return atan2f(y, x); }

@@ -128,17 +128,19 @@ INLINE Floats polynomial(Floats x, float first, Rest... rest) {
 
 constexpr float LOG_2 = 0.693359375f, LOG_2_REST = -2.12194440e-4f;  // small multiples of the first are exact
 
+constexpr float ROUND_POWER = 12582912 + 127;  // adding it leaves the nearest integer, biased, in the lowest bits
+INLINE Floats two_to_the(Floats rounded) { return Floats(Vector<unsigned>(rounded) << 23); }
+
 // exp(x) = scale * (1 + excess), where scale is a power of two: 0 below -87.7, and inf above 88.4.
 // With a `lift`, the scale is multiplied by two to that power, which moves those limits.
 struct Exponential {
     Floats scale, excess;
 
     INLINE explicit Exponential(Floats x, Floats lift = Floats{}, float lowest = -88) {
-        constexpr float ROUND = 12582912 + 127;  // adding it leaves the nearest integer, biased, in the lowest bits
         x = clamp(x, lowest, 89);
-        const Floats shifted = x * 1.44269504f + (ROUND + lift), power = shifted - (ROUND + lift);
+        const Floats shifted = x * 1.44269504f + (ROUND_POWER + lift), power = shifted - (ROUND_POWER + lift);
         const Floats r = x - power * LOG_2 - power * LOG_2_REST;
-        scale = Floats(Vector<unsigned>(shifted) << 23);
+        scale = two_to_the(shifted);
         // A minimax fit for |r| <= log(2) / 2, with a relative error of 1e-8.
         excess = r + r * r * polynomial(r, 0.00138825284f, 0.00836654291f, 0.0416672005f, 0.166665435f, 0.499999982f);
     }
@@ -147,6 +149,18 @@ struct Exponential {
 INLINE Floats exp(Floats x) {
     const Exponential parts(x);
     return parts.scale * (1 + parts.excess);
+}
+
+// Good to 3e-7, in three quarters of the time. It is for the activations, which are bound by their arithmetic.
+INLINE Floats quick_exp(Floats x) {
+    x = clamp(x, -88, 89);
+    const Floats shifted = x * 1.44269504f + ROUND_POWER, power = shifted - ROUND_POWER;
+#if defined(__FMA__) || defined(__aarch64__)  // the product is not rounded
+    const Floats r = x - power * 0.693147181f;
+#else
+    const Floats r = x - power * LOG_2 - power * LOG_2_REST;
+#endif
+    return two_to_the(shifted) * polynomial(r, 0.00829032157f, 0.0418979451f, 0.166676357f, 0.499991506f, 0.999999702f, 1.f);
 }
 
 // Right out to the ends of float32, denormals included, which costs a little more.
@@ -161,7 +175,7 @@ INLINE Floats expm1(Floats x) {
     return parts.scale * parts.excess + (parts.scale - 1);
 }
 
-INLINE Floats sigmoid(Floats x) { return 1 / (1 + exp(-x)); }
+INLINE Floats sigmoid(Floats x) { return 1 / (1 + quick_exp(-x)); }
 
 // log(1 + t) is 2 atanh(t / (2 + t)), whose series is short for -1/2 <= t <= 1.
 INLINE Floats log1p(Floats t) {
@@ -185,11 +199,19 @@ INLINE Floats tanh(Floats x) {
     return x < 0 ? -size : size;
 }
 
-// The normal distribution function, given bell = exp(-x * x / 2). The tail is a minimax fit, good to 2e-7.
-INLINE Floats normal_cdf(Floats x, Floats bell) {
-    const Floats t = 1 / (1 + 0.35f * abs(x));
-    const Floats tail = bell * t * polynomial(t, 0.0458323564f, -0.189130613f, 0.218318154f, 0.00331547973f,
-                                              0.145430333f, 0.136425946f, 0.139808414f);
+// |x|, scaled so that exp(-x * x / 2) is 2^(-t * t), and limited to where that has become zero.
+INLINE Floats bell_distance(Floats x) { return smaller(abs(x * 0.849321800f), broadcast(11.27f)); }
+
+// exp(-x * x / 2), or zero for a NaN. The polynomials here and below are minimax fits, good to 1e-7 near the middle.
+INLINE Floats bell(Floats x) {
+    const Floats t = bell_distance(x), shifted = ROUND_POWER - t * t, r = (ROUND_POWER - shifted) - t * t;
+    return two_to_the(shifted) * polynomial(r, 0.0013264739f, 0.00967151672f, 0.0555073358f, 0.240222424f, 0.693147004f, 1.f);
+}
+
+// The normal distribution function, or 0 or 1 for a NaN.
+INLINE Floats normal_cdf(Floats x) {
+    const Floats t = bell_distance(x), above = polynomial(t, 0.338759899f, 2.11232209f, 5.58591652f, 6.78537226f);
+    const Floats tail = bell(x) * (above / polynomial(t, 1.f, 6.22764921f, 17.2910099f, 23.9206142f, 13.5707455f));
     return x < 0 ? tail : 1 - tail;
 }
 

@@ -8,8 +8,6 @@
 constexpr float CUBIC = 0.044715f, TWICE_SLOPE = 1.59576912f;  // of GELU's tanh approximation
 
 INLINE Floats sign_of(Floats x) { return x > 0 ? ZERO + 1 : x < 0 ? ZERO - 1 : ZERO; }
-INLINE Floats bell(Floats x) { return exp(-0.5f * x * x); }
-INLINE Floats gelu_slope(Floats x, Floats bell) { return normal_cdf(x, bell) + x * bell * 0.398942280f; }
 INLINE Floats cubic_gate(Floats x) { return sigmoid(TWICE_SLOPE * (x + CUBIC * x * x * x)); }
 // The slope of x * sigmoid(u), given the sigmoid and the slope of u.
 INLINE Floats gated_slope(Floats x, Floats gate, Floats inner) { return gate * (1 + x * (1 - gate) * inner); }
@@ -55,6 +53,6 @@ FUNCTION(softplus, x * a > b ? x : softplus(x * a) * (1 / a), x * a > b ? g : g 
 FUNCTION(sigmoid, sigmoid(x), g * x * (1 - x))
 FUNCTION(logsigmoid, -softplus(-x), g * sigmoid(-x))
 FUNCTION(tanh, tanh(x), g * (1 - x * x))
-FUNCTION(silu, x / (1 + exp(-x)), g * gated_slope(x, sigmoid(x), 1 + ZERO))
-FUNCTION(gelu, x * normal_cdf(x, bell(x)), g * gelu_slope(x, bell(x)))
+FUNCTION(silu, x / (1 + quick_exp(-x)), g * gated_slope(x, sigmoid(x), 1 + ZERO))
+FUNCTION(gelu, x * normal_cdf(x), g * (normal_cdf(x) + x * bell(x) * 0.398942280f))
 FUNCTION(gelu_tanh, x * cubic_gate(x), g * gated_slope(x, cubic_gate(x), TWICE_SLOPE * (1 + 3 * CUBIC * x * x)))

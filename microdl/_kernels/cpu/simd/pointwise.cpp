@@ -160,8 +160,7 @@ INLINE Floats angle(Floats y, Floats x) {
 INLINE Floats error_function(Floats x) {
     const Floats series = polynomial(x * x, -1 / 75600.f, 1 / 9360.f, -1 / 1320.f, 1 / 216.f, -1 / 42.f, 1 / 10.f,
                                      -1 / 3.f, 1.f);
-    const Floats size = clamp(abs(x), 0, 5), tail = normal_cdf(-1.41421356f * size, exp(-size * size));
-    return abs(x) < 0.7f ? 1.12837917f * x * series : with_sign_of(x, 1 - 2 * tail);
+    return abs(x) >= 0.7f ? with_sign_of(x, 1 - 2 * normal_cdf(-1.41421356f * abs(x))) : 1.12837917f * x * series;
 }
 
 #include "formulas.h"
