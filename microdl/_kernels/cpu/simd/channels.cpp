@@ -58,7 +58,9 @@ template <int Sums, bool Writes, class Body>
 INLINE void each_column(const Stretch* shared, Body body) {
     constexpr int ROWS = 4;
     const Stretch stretch = *shared;
-    const Index period = stretch.period, gap = stretch.count / (ROWS * period) * period;
+    const Index period = stretch.period, rows = stretch.count / (ROWS * period);
+    // Rows a multiple of 2 KiB apart would crowd into the same sets of the cache.
+    const Index gap = (rows - (rows > 8 && rows * period % 512 == 0)) * period;
     for (Index start = 0; start < gap; start += period)
         cross_rows<ROWS, Sums, Writes>(stretch, start, gap, period, body);
     for (Index start = ROWS * gap; start < stretch.count; start += period)
