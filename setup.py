@@ -41,7 +41,7 @@ DIRECTIVES = {
 
 # The 16-lane code also compiles to AVX2 instructions, which lets a machine without AVX-512 test its logic.
 EMULATE_AVX512 = bool(os.environ.get("MICRODL_EMULATE_AVX512"))
-AVX2 = ["-mavx2", "-mfma"]
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = AVX2 if EMULATE_AVX512 else [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"]
 INSTRUCTION_SETS = {"baseline": ["-DVECTOR_BYTES=16"]}
 if os.environ.get("_PYTHON_HOST_PLATFORM", platform.machine()).endswith(("x86_64", "amd64")):  # set to cross-compile

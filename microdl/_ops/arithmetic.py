@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from microdl._engine import is_tensor, pointwise, relaid, result_type, rounded_once, writes
+from microdl._engine import is_tensor, pointwise, relaid, result_type, writes
 from microdl._errors import ShapeError
 from microdl._kernels import division
 from microdl._ops.conventions import binary, flat, scalar_may_lead, unary
@@ -80,15 +80,49 @@ def _exponent_rule(g: Tensor, input: Tensor, exponent: Tensor) -> Tensor:
 _pow = pointwise("pow", lambda xp, input, exponent: input**exponent, input=_base_rule, exponent=_exponent_rule)
 
 
+# Each of these is one pass over memory. Optimizers and moving averages are made of them.
+_add_scaled = pointwise(
+    "add_scaled", lambda xp, input, other, alpha: input + alpha * other,
+    input=lambda g: g, other=lambda g, alpha: g * alpha, alpha=lambda g, other: g * other,
+)  # fmt: skip
+_addcmul = pointwise(
+    "addcmul", lambda xp, input, tensor1, tensor2, value: input + value * tensor1 * tensor2,
+    input=lambda g: g,
+    tensor1=lambda g, tensor2, value: g * value * tensor2,
+    tensor2=lambda g, tensor1, value: g * value * tensor1,
+    value=lambda g, tensor1, tensor2: g * tensor1 * tensor2,
+)  # fmt: skip
+_addcdiv = pointwise(
+    "addcdiv", lambda xp, input, tensor1, tensor2, value: input + value * tensor1 / tensor2, floating=True,
+    input=lambda g: g,
+    tensor1=lambda g, tensor2, value: g * value / tensor2,
+    tensor2=lambda g, tensor1, tensor2, value: -g * value * (tensor1 / tensor2 / tensor2),
+    value=lambda g, tensor1, tensor2: g * tensor1 / tensor2,
+)  # fmt: skip
+_lerp = pointwise(
+    "lerp", lambda xp, input, end, start, weight: start + (end - input) * weight,
+    input=lambda g, weight: g * -weight, end=lambda g, weight: g * weight, start=lambda g: g,
+    weight=lambda g, input, end: g * (end - input),
+)  # fmt: skip
+
+
+def _is_float_tensor(value: Tensor | float) -> bool:
+    return is_tensor(value) and value.is_floating_point()
+
+
 @scalar_may_lead("alpha")
 def add(input: Tensor | float, other: Tensor | float, *, alpha: float = 1, out: Tensor | None = None) -> Tensor:
     """input + alpha * other."""
+    if alpha != 1 and _is_float_tensor(other):
+        return _add_scaled(input, other, alpha, out=out)
     return plus(input, other if alpha == 1 else other * alpha, out=out)
 
 
 @scalar_may_lead("alpha")
 def sub(input: Tensor | float, other: Tensor | float, *, alpha: float = 1, out: Tensor | None = None) -> Tensor:
     """input - alpha * other."""
+    if alpha != 1 and _is_float_tensor(other):
+        return _add_scaled(input, other, -alpha, out=out)
     return minus(input, other if alpha == 1 else other * alpha, out=out)
 
 
@@ -132,23 +166,20 @@ def frac(input: Tensor) -> Tensor:
     return input - trunc(input)
 
 
-@rounded_once
 @scalar_may_lead("value")
-def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1) -> Tensor:
+def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1, out: Tensor | None = None) -> Tensor:
     """input + value * tensor1 * tensor2."""
-    return add(input, tensor1 * tensor2, alpha=value)
+    return _addcmul(input, tensor1, tensor2, value, out=out)
 
 
-@rounded_once
 @scalar_may_lead("value")
-def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1) -> Tensor:
+def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1, out: Tensor | None = None) -> Tensor:
     """input + value * tensor1 / tensor2."""
-    return add(input, tensor1 / tensor2, alpha=value)
+    return _addcdiv(input, tensor1, tensor2, value, out=out)
 
 
-@rounded_once
-def lerp(input: Tensor, end: Tensor, weight: Tensor | float) -> Tensor:
+def lerp(input: Tensor, end: Tensor, weight: Tensor | float, *, out: Tensor | None = None) -> Tensor:
     """The point a fraction `weight` of the way from `input` to `end`."""
     if not is_tensor(weight) and weight >= 0.5:
-        return (input - end) * (1 - weight) + end  # measured from the nearer end, so that a weight of 1 is exact
-    return input + (end - input) * weight
+        return _lerp(input, end, end, weight - 1, out=out)  # from the nearer end, so that a weight of 1 is exact
+    return _lerp(input, end, input, weight, out=out)

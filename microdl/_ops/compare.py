@@ -73,6 +73,10 @@ _clamp_max = pointwise(
     "clamp_max", "minimum",
     input=lambda g, input, max: _where(input <= max, g, 0), max=lambda g, input, max: _where(input > max, g, 0),
 )  # fmt: skip
+_clamp = pointwise(
+    "clamp", lambda xp, input, low, high: xp.clip(input, low, high), floating=True,
+    input=lambda g, input, low, high: _where((input >= low) & (input <= high), g, 0),
+)  # fmt: skip
 
 
 def clamp_min(input: Tensor, min: Tensor | float, *, out: Tensor | None = None) -> Tensor:
@@ -117,13 +121,17 @@ def masked_fill(input: Tensor, mask: Tensor, value: Tensor | float) -> Tensor:
     return relaid(_where(mask, filler, input))
 
 
-def clamp(input: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
+def clamp(
+    input: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None, *, out: Tensor | None = None
+) -> Tensor:
     """Limit each element to [min, max]. Where min > max, max wins."""
+    if isinstance(min, (int, float)) and isinstance(max, (int, float)) and min <= max and input.is_floating_point():
+        return _clamp(input, min, max, out=out)
     if max is not None:
-        return clamp_max(input if min is None else clamp_min(input, min), max)
+        return clamp_max(input if min is None else clamp_min(input, min), max, out=out)
     if min is None:
         raise ShapeError("clamp needs min, max or both, got neither")
-    return clamp_min(input, min)
+    return clamp_min(input, min, out=out)
 
 
 def nan_to_num(

@@ -124,8 +124,12 @@ def multinomial(
     weights = np.atleast_2d(values_of(input)).astype(np.float64)
     if input.ndim not in (1, 2) or not (np.isfinite(weights) & (weights >= 0)).all() or not weights.any(-1).all():
         raise ShapeError("multinomial needs a vector or matrix of finite weights, none negative and some positive")
-    draw = _stream(generator).choice
-    rows = [draw(len(row), num_samples, replacement, row / row.sum()) for row in weights]
+    stream = _stream(generator)
+    if replacement or num_samples == 1:
+        edges, draws = weights.cumsum(1), stream.random((len(weights), num_samples))
+        rows = [edge.searchsorted(draw * edge[-1], "right") for edge, draw in zip(edges, draws, strict=True)]
+    else:
+        rows = [stream.choice(len(row), num_samples, False, row / row.sum()) for row in weights]
     shape = (*input.shape[:-1], num_samples)
     return build("multinomial", shape, lambda xp, dtype: np.reshape(rows, shape), _dtype.int64, device=input.device)
 

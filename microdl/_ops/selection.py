@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
@@ -115,19 +117,22 @@ def trace(input: Tensor) -> Tensor:
     return _diagonal(input, 0).sum()
 
 
-def _offsets(input: Tensor) -> Tensor:
-    """Which diagonal each position of the last two axes is on."""
-    return arange(input.size(-1), device=input.device) - arange(input.size(-2), device=input.device).unsqueeze(1)
+def _positions(input: Tensor, diagonal: int) -> tuple[Tensor, Tensor]:
+    """Each column of the last two axes, and the column at which each row meets a diagonal."""
+    rows, columns = input.size(-2), input.size(-1)
+    positions = functools.partial(arange, device=input.device, dtype=_dtype.int32)
+    first = min(max(diagonal, -rows), columns)
+    return positions(columns), positions(first, first + rows).unsqueeze(1)
 
 
 def tril(input: Tensor, diagonal: int = 0) -> Tensor:
     """The lower triangle of each matrix, with zeros above it."""
-    return input.masked_fill(_offsets(input) > diagonal, 0)
+    return input.masked_fill(operator.gt(*_positions(input, diagonal)), 0)
 
 
 def triu(input: Tensor, diagonal: int = 0) -> Tensor:
     """The upper triangle of each matrix, with zeros below it."""
-    return input.masked_fill(_offsets(input) < diagonal, 0)
+    return input.masked_fill(operator.lt(*_positions(input, diagonal)), 0)
 
 
 def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:

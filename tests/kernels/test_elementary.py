@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy import special
 
+from microdl._dtype import from_numpy_dtype
 from microdl._kernels.cpu import KERNELS
 
 EDGES = np.array([0, 1e-45, 1e-39, 1e-20, 0.3, 0.5, 1, 1.0000001, 2, 3, 7.5, 1e6, 2**24, 3e38, np.inf, np.nan], "f")
@@ -80,3 +81,24 @@ def test_smooth_activations_are_accurate_into_their_tails(isa, name, gate, slope
         np.testing.assert_allclose(result, expected, rtol=5e-7, atol=1e-7)
         np.testing.assert_allclose(result, expected, rtol=3e-5, atol=1e-35)
         np.testing.assert_allclose(gradient, slope(exact), rtol=0, atol=5e-7 if name == "gelu" else 1.5e-6)
+
+
+@pytest.mark.parametrize("name", ["floor", "ceil", "trunc", "round"])
+def test_rounding_is_exact(isa, name):
+    halves = np.concatenate([np.arange(-9, 9, 0.5), 2**23 + np.arange(-4, 4, 0.5), [0.49999997]]).astype(np.float32)
+    x = np.concatenate([spread(np.random.default_rng(0), (-3, 10)), halves, -halves])
+    actual, expected = KERNELS[name](x, *[0] * (name == "round")), getattr(np, name)(x)
+    assert np.array_equal(actual, expected, equal_nan=True)
+    assert np.array_equal(np.signbit(actual[expected == 0]), np.signbit(expected[expected == 0]))
+
+
+@pytest.mark.parametrize(("source", "target"), [("f4", "f8"), ("f8", "f4"), ("u1", "f4"), ("?", "f4")])
+def test_casts_give_numpys_numbers(isa, source, target):
+    rng = np.random.default_rng(0)
+    numbers = rng.integers(0, 256, 70_001) // 2 * 2 if source in "u1?" else spread(rng, (-46, 37)) * np.float64(1.1)
+    with np.errstate(all="ignore"):
+        x = numbers.astype(source)
+        expected = x.astype(target)
+    actual = KERNELS["cast"](x, from_numpy_dtype(expected.dtype))
+    assert actual.dtype == expected.dtype
+    assert np.array_equal(actual, expected, equal_nan=True)

@@ -41,3 +41,12 @@ def test_scatter_add(shape, axis, slots):
     np.add.at(expected, tuple(places), values)
     np.testing.assert_allclose(KERNELS["scatter_add"](x, values, axis, False, index), expected, rtol=1e-6, atol=1e-5)
     assert KERNELS["scatter_add"](x, values, axis, False, index + slots) is NotImplemented
+
+
+@pytest.mark.parametrize("name", ["argmax", "argmin"])
+@pytest.mark.parametrize(("shape", "axis"), [((70, 300), 0), ((3, 4, 5, 600), 1), ((40, 1, 9), 1)])
+def test_a_search_finds_the_first_nan_or_the_first_extreme(name, shape, axis):
+    values = np.array([0, -0.0, 1e-45, -1e-45, 1, -1, np.inf, -np.inf, np.nan], np.float32)
+    for count in (4, 8, 9):
+        x = np.random.default_rng(0).choice(values[:count], shape)
+        assert np.array_equal(KERNELS[name](x, axis), getattr(x, name)(axis, keepdims=True))

@@ -55,6 +55,9 @@ CALLS = {
     "norms": (lambda x: x.norm() * 0.1 + x.norm(dim=1, keepdim=True) + x.norm(dim=(2, 3), keepdim=True), None),
     "slices": (lambda x: x[1:, :, ::2] + x[:-1, -1:, ::2, 1:2], None),
     "indexing": (lambda x: x[[1, 1, -1]][:, :, microdl.tensor([[0, 2], [2, -1]])], None),
+    "blends": (lambda x, y, z: x.add(y, alpha=0.3).addcmul_(y, z, value=2).addcdiv(x, z * z + 1), lambda s: [s, s[3:]]),
+    "lerp": (lambda x, y, z: (x * 1).lerp_(y, 0.9).lerp(x, 0.2).lerp_(y, z).sub_(x, alpha=2), lambda s: [s, s[2:]]),
+    "rounding": (lambda x: x.floor() + 2 * x.ceil() + 4 * x.trunc() + 8 * x.round() + x, None),
     "numbers": (lambda x: (2 - x) * 0.3 + 1 / (x * x + 1), None),
     "broadcast": (lambda x, a, b, c: x * a + b - c, lambda s: [(*s[:2], 1, 1), (s[0], 1, *s[2:]), s[3:]]),
     "gates": (lambda x, a, b, c: a * x * b * c, lambda s: [(*s[:2], 1, 1), (s[0], 1, *s[2:]), (s[1], 1, 1)]),
@@ -65,6 +68,7 @@ CALLS = {
     "mixed layouts": (lambda x, y: x * y, lambda s: [s]),
     "sums": (lambda x: x.sum() * 0.01 + sum(x.mean(axes, True) for axes in (0, 1, (2, 3), (0, 2, 3))), None),
     "cat": (lambda x, y: microdl.cat([microdl.cat([x, y], 1)] * 2, 3), lambda s: [(s[0], 3, *s[2:])]),
+    "dense block": (lambda x, y: microdl.cat([x, (z := microdl.cat([x, y * 2], 1)) * 3, z, x], 1) * 2, lambda s: [s]),
     "copies": (lambda x: x.clone().flatten(1) + x.contiguous().view(len(x), -1), None),
     "linear": (lambda x, w, b: F.linear(x, w, b), lambda s: [(11, s[3]), (11,)]),
     "batch_norm": (lambda x, w, b: F.batch_norm(x, None, None, w, b, training=True), channel_vectors),
@@ -317,3 +321,15 @@ def test_training_holds_on_to_no_memory():
         gc.enable()
     assert later_buffers == buffers
     assert later_objects - objects < 400  # a leak would be at least one for each step
+
+
+def test_gradients_that_are_views_of_a_joined_one_stay_apart():
+    parts = [microdl.zeros(2, size, 9, 9, requires_grad=True) for size in (3, 4)]
+    upstream = microdl.randn(2, 10, 9, 9)
+    kept = upstream.clone()
+    for _ in range(2):
+        (microdl.cat([*parts, parts[0]], 1) * 2).backward(upstream)
+        microdl.cat([*parts, parts[0]], 1).backward(upstream)
+    assert microdl.equal(upstream, kept)
+    np.testing.assert_allclose(parts[0].grad.numpy(), 6 * (kept[:, :3] + kept[:, 7:]).numpy(), atol=1e-5)
+    np.testing.assert_allclose(parts[1].grad.numpy(), 6 * kept[:, 3:7].numpy(), atol=1e-5)

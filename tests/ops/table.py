@@ -53,6 +53,8 @@ ELEMENTWISE = [
     function("remainder", np.remainder, WIDE, positive(4)),
     function("fmod", np.fmod, WIDE, positive(4)),
     function("lerp", lambda x, y, w: x + w * (y - x), X, ROW, COLUMN),
+    function("lerp", lambda x, y: x + 0.75 * (y - x), X, ROW, weight=0.75),
+    function("addcdiv", lambda x, y, z: x + 3 * y / z, X, ROW, positive(3, 1), value=3),
     function("addcmul", lambda x, y, z: x + 3 * y * z, X, ROW, COLUMN, value=3),
     Case(
         "numbers",
@@ -76,6 +78,7 @@ ELEMENTWISE = [
     function("xlogy", special.xlogy, X, positive(4)),
     function("sigmoid", special.expit, WIDE),
     function("clamp", np.clip, X, ROW, COLUMN),
+    function("clamp", lambda x: np.clip(x, -0.5, 1), X, min=-0.5, max=1),
     function("where", np.where, MASK, X, ROW),
     function("masked_fill", lambda x, mask, value: np.where(mask, value, x), X, MASK, ()),
     function("eq", np.equal, INTEGERS, SMALL),

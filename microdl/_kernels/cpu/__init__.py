@@ -11,10 +11,10 @@ load_runtime()
 
 from microdl._kernels.cpu import (
     attention,
+    casts,
     channels,
     composed,
     ctc,
-    halves,
     joining,
     lines,
     norm,
@@ -36,9 +36,9 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "linear": linear,
     "matmul": matmul,
     **attention.KERNELS,
+    **casts.KERNELS,
     **channels.KERNELS,
     **ctc.KERNELS,
-    **halves.KERNELS,
     **joining.KERNELS,
     **lines.KERNELS,
     **norm.KERNELS,

@@ -135,6 +135,13 @@ def sum(x, tuple axes, bint keepdim, factor=None):
     return result if keepdim else result.squeeze(axes)
 
 
+def sum_to_size_of(small, x, factor):
+    """The sum of x times `factor` over the axes along which `small` is broadcast, in the shape of that."""
+    sizes = (1,) * (x.ndim - small.ndim) + small.shape
+    summed = sum(x, tuple([axis for axis in range(x.ndim) if sizes[axis] == 1]), True, factor)
+    return summed if summed is NotImplemented else summed.reshape(small.shape)
+
+
 def mul_backward(g, x, y, result, *, needs, overwrite):
     """Where one factor is broadcast, as a channel's gate is, its gradient is summed without being stored."""
     if needs != (0, 1) or not (is_floats(g) and is_floats(x) and is_floats(y)):
@@ -142,14 +149,13 @@ def mul_backward(g, x, y, result, *, needs, overwrite):
     whole, small = (x, y) if x.size > y.size else (y, x)
     if whole.shape != g.shape or small.size == g.size:
         return NotImplemented
-    sizes = (1,) * (g.ndim - small.ndim) + small.shape
-    summed = sum(whole, tuple([axis for axis in range(g.ndim) if sizes[axis] == 1]), True, g)
+    summed = sum_to_size_of(small, whole, g)
     if summed is NotImplemented:
         return NotImplemented
     spread = POINTWISE["mul"](g, small, out=g if overwrite and is_writable(g) else None)
     if spread is NotImplemented:
         return NotImplemented
-    return (spread, summed.reshape(small.shape))[::1 if whole is x else -1]
+    return (spread, summed)[::1 if whole is x else -1]
 
 
 def conv_bias_grad(g, geometry):

@@ -21,6 +21,10 @@ def pow(x: Any, exponent: Any, *, out: np.ndarray | None = None) -> Any:
     return pointwise.KERNELS["pow"](x, exponent, out=out)
 
 
+def round(x: Any, decimals: int, *, out: np.ndarray | None = None) -> Any:
+    return NotImplemented if decimals else pointwise.KERNELS["nearest"](x, out=out)
+
+
 def norm(x: np.ndarray, axes: tuple[int, ...], keepdim: bool, order: float) -> Any:
     """The Euclidean norm, without storing the squares."""
     squares = channels.KERNELS["sum"](x, axes, keepdim, x) if order == 2 else NotImplemented
@@ -33,12 +37,12 @@ def embed(x: np.ndarray, shape: tuple[int, ...], bounds: tuple[Any, ...]) -> Any
     """Zeros of `shape`, in the memory order of x, with x in the slice that `bounds` gives."""
     if x.dtype != np.float32 or x.ndim < 3:
         return NotImplemented
-    steps, index = list(x.strides), tuple(bound if isinstance(bound, int) else slice(*bound) for bound in bounds)
-    for axis, bound in enumerate(bounds):
-        if isinstance(bound, int):
-            steps.insert(axis, 0)
-    is_last = abs(steps[1]) < abs(steps[-1])
-    result = empty(shape, x.dtype, is_last) if x.ndim == len(shape) else empty_in_order(shape, steps)
+    if x.ndim == len(shape):
+        result = empty(shape, x.dtype, abs(x.strides[1]) < abs(x.strides[-1]))
+    else:  # the axes that an index dropped come outermost
+        kept, dropped = iter(x.strides), [axis for axis, bound in enumerate(bounds) if isinstance(bound, int)]
+        result = empty_in_order(shape, [0 if axis in dropped else next(kept) for axis in range(len(shape))])
+    index = tuple(bound if isinstance(bound, int) else slice(*bound) for bound in bounds)
     assign(result, np.zeros((), x.dtype))
     assign(result[index], x)
     return result
@@ -50,13 +54,13 @@ def flip(x: np.ndarray, axes: tuple[int, ...]) -> Any:
 
 def prelu_backward(g: np.ndarray, x: np.ndarray, slopes: np.ndarray, result: None, **how: Any) -> Any:
     """The slopes' gradient is the sum of g times x, where x is negative."""
-    kernels, sizes = pointwise.KERNELS, (1,) * (x.ndim - slopes.ndim) + slopes.shape
+    kernels = pointwise.KERNELS
     spare = kernels["minimum"](x, 0)
-    summed = channels.KERNELS["sum"](spare, tuple(axis for axis in range(x.ndim) if sizes[axis] == 1), True, g)
+    summed = channels.sum_to_size_of(slopes, spare, g)
     if summed is NotImplemented or not np.isfinite(summed).all():  # an infinite g must not count where x is positive
         return NotImplemented
     x_grad = kernels["mul"](g, kernels["prelu_slope"](x, slopes, out=spare), out=spare)
-    return x_grad if x_grad is NotImplemented else (x_grad, summed.reshape(slopes.shape))
+    return x_grad if x_grad is NotImplemented else (x_grad, summed)
 
 
-KERNELS = {kernel.__name__: kernel for kernel in (pow, norm, embed, flip, prelu_backward)}
+KERNELS = {kernel.__name__: kernel for kernel in (pow, round, norm, embed, flip, prelu_backward)}

@@ -1,6 +1,6 @@
-"""Running sums, sorting and scattering along one axis of a float32 array, which is seen as (planes, length, columns).
+"""Running sums, searching, sorting and scattering along one axis of a float32 array.
 
-A line is one column of one plane. No two tasks share a line.
+It is seen as (planes, length, columns), and a line is one column of one plane. No two tasks share a line.
 """
 
 cimport cython
@@ -10,10 +10,11 @@ from libc.string cimport memset
 from libcpp.algorithm cimport nth_element, partial_sort, sort
 
 from microdl._kernels.cpu.pool cimport empty
-from microdl._kernels.cpu.runtime cimport Job, ceil_div, threads_for
+from microdl._kernels.cpu.runtime cimport Job, ceil_div, keep_denormals, threads_for
 from microdl._kernels.cpu.walk cimport ROWS, Index, by_name, dense, empty_floats, floats, is_floats
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -137,6 +138,41 @@ def argsort(x, int axis, bint descending):
 
 
 @cython.final
+cdef class Searching(Lines):
+    """Finds each line's first NaN, or else its first largest element. With a `sign` of -1, the smallest."""
+
+    cdef int64_t* result
+    cdef float sign
+
+    cdef void strip(self, Index plane, Index column, Index width, char* scratch) noexcept nogil:
+        cdef const float* source = <float*>self.source.data + self.start(plane, self.length, column)
+        cdef int64_t* result = self.result + self.start(plane, 1, column)
+        cdef float value, sign = self.sign
+        cdef float[COLUMNS] best
+        cdef Index step, line
+        keep_denormals()
+        for line in range(width):
+            best[line], result[line] = sign * source[line], 0
+        for step in range(1, self.length):
+            source += self.columns
+            for line in range(width):
+                value = sign * source[line]
+                if not value <= best[line] and best[line] == best[line]:
+                    best[line], result[line] = value, step
+
+
+def search(float sign, x, int axis):
+    """NumPy is quick along the innermost axis, but for any other it first transposes the whole array."""
+    if not has_lines(x, axis) or not x.flags.c_contiguous or x.strides[axis] < 32:
+        return NotImplemented
+    cdef cnp.ndarray result = empty((*x.shape[:axis], 1, *x.shape[axis + 1:]), np.dtype(np.int64))
+    cdef Searching job = Searching()
+    job.result, job.sign = <int64_t*>result.data, sign
+    job.run(x, axis, 3, 0)
+    return result
+
+
+@cython.final
 cdef class Spreading(Lines):
     """Adds each element of the source into the slot of the result's line that its index names."""
 
@@ -180,3 +216,4 @@ def scatter_add(x, values, int axis, bint wraps, index):
 
 
 KERNELS = by_name((cumsum, topk, argsort, scatter_add))
+KERNELS |= {"argmax": partial(search, 1), "argmin": partial(search, -1)}

@@ -65,7 +65,7 @@ cdef apply(int number, tuple inputs, tuple options, out):
     result = result_for(inputs, out)
     if result is None:
         return NotImplemented
-    cdef Walk walk = walk_over(result, inputs + (0.0,) * (2 - len(inputs)))  # a formula always has two inputs
+    cdef Walk walk = walk_over(result, inputs + (0.0,) * (2 - len(inputs)))  # a formula reads at least two
     for place in range(len(options)):
         if isinstance(options[place], cnp.ndarray):
             return NotImplemented

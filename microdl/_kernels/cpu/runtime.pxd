@@ -1,4 +1,5 @@
 cdef int isa() noexcept nogil
+cdef void keep_denormals() noexcept nogil
 cpdef int threads_for(double cycles) noexcept nogil
 
 

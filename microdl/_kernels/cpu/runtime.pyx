@@ -97,6 +97,11 @@ cdef inline void run_task(Job job, Py_ssize_t index, char* scratch) noexcept nog
     set_float_mode(mode)
 
 
+cdef void keep_denormals() noexcept nogil:
+    """For the rest of this task."""
+    set_float_mode(get_float_mode() & ~FLUSH_DENORMALS)
+
+
 cdef int run_logged(Job job, Py_ssize_t tasks, int threads, char* scratch) except -1:
     times = [perf_counter()]
     for index in range(tasks):

@@ -1,19 +1,12 @@
 """A threaded walk over float32 arrays of any strides, and the kernels that only move values."""
 
 cimport numpy as cnp
-from libc.stdint cimport uint64_t
 
 from microdl._kernels.cpu.pool cimport empty
 from microdl._kernels.cpu.product cimport Matrix, kernels_for
-from microdl._kernels.cpu.runtime cimport Job, ceil_div, round_up, threads_for
+from microdl._kernels.cpu.runtime cimport Job, ceil_div, keep_denormals, round_up, threads_for
 
 cnp.import_array()
-
-
-cdef extern from "simd/machine.h" nogil:
-    const uint64_t FLUSH_DENORMALS
-    uint64_t get_float_mode()
-    void set_float_mode(uint64_t mode)
 
 
 cdef enum:
@@ -120,7 +113,7 @@ cdef class Walk(Job):
     cdef void task(self, Py_ssize_t index, char* scratch) noexcept nogil:
         cdef Index number, first = index * self.tiles_in_task
         if self.keep_denormals:
-            set_float_mode(get_float_mode() & ~FLUSH_DENORMALS)
+            keep_denormals()
         for number in range(first, min(first + self.tiles_in_task, self.tile_count)):
             self.visit(number, scratch)
 

@@ -7,10 +7,11 @@
 
 // How many of (baseline, avx2, avx512, amx) this CPU and its operating system support.
 static inline int count_instruction_sets() {
-    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 1;
+    unsigned unused, features = 0;
+    __get_cpuid(1, &unused, &unused, &features, &unused);
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !(features & bit_F16C)) return 1;
     const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
                         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
-    unsigned unused, features = 0;
     __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
     const bool amx = avx512 && (features >> 22 & 1) && (features >> 24 & 1);  // its bfloat16 products, and its tiles
     return amx ? 4 : avx512 || EMULATE_AVX512 ? 3 : 2;

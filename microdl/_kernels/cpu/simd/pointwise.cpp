@@ -130,6 +130,15 @@ INLINE Floats power(Floats x, Floats y) {
 
 INLINE Floats with_sign_of(Floats sign, Floats size) { return Floats(Ints(size) | (Ints(sign) & INT_MIN)); }
 
+// The nearest whole number, or the even one of two. From 2^23 on, all are whole.
+INLINE Floats whole(Floats x) { return with_sign_of(x, abs(x) < 0x1p23f ? abs(x) + 0x1p23f - 0x1p23f : abs(x)); }
+INLINE Floats whole_below(Floats x) { return whole(x) > x ? whole(x) - 1 : whole(x); }
+
+FORMULA(nearest, x, unused, whole(x))
+FORMULA(floor, x, unused, whole_below(x))
+FORMULA(ceil, x, unused, -whole_below(-x))
+FORMULA(trunc, x, unused, with_sign_of(x, whole_below(abs(x))))
+
 // With the sign of y. It is exact while the quotient is small enough for its product with y to fit a double.
 INLINE Floats modulo(Floats x, Floats y) {
     const Floats rest = in_doubles(x, y, [](Doubles x, Doubles y) LAMBDA {
@@ -165,6 +174,15 @@ INLINE Floats error_function(Floats x) {
 
 #include "formulas.h"
 
+// A formula in up to four inputs, which `value` reads as get(1) and so on.
+#define BLEND(name, value) \
+    void name(const Tile* shared) { each_element(Tile(*shared), [](auto get, auto put) LAMBDA { put(0, value); }); }
+
+BLEND(add_scaled, get(1) + get(3) * get(2))
+BLEND(addcmul, get(1) + get(4) * get(2) * get(3))
+BLEND(addcdiv, get(1) + get(4) * get(2) / get(3))
+BLEND(lerp, get(3) + (get(2) - get(1)) * get(4))
+
 // Arithmetic keeps denormals, as NumPy's does. The smooth activations would make many, and need none.
 constexpr bool KEEP = true, FLUSH = false;
 #define ONE(name, inputs) {#name, inputs, 1, KEEP, name}
@@ -172,7 +190,8 @@ constexpr bool KEEP = true, FLUSH = false;
 constexpr Map MAPS[] = {
     ONE(add, 2), ONE(sub, 2), ONE(mul, 2), ONE(div, 2), ONE(maximum, 2), ONE(minimum, 2), ONE(neg, 1), ONE(sign, 1),
     ONE(cube, 1), ONE(clamp_min_backward, 2), ONE(clamp_max_backward, 2), ONE(elu_inplace_backward, 2),
-    ONE(prelu, 2), ONE(prelu_slope, 2),
+    ONE(prelu, 2), ONE(prelu_slope, 2), ONE(add_scaled, 3), ONE(addcmul, 4), ONE(addcdiv, 4), ONE(lerp, 4),
+    ONE(floor, 1), ONE(ceil, 1), ONE(trunc, 1), ONE(nearest, 1), BOTH(clamp, 1, KEEP),
     {"pow", 2, 8, KEEP, pow}, BOTH(sin, 4, KEEP), BOTH(cos, 4, KEEP), BOTH(huber, 1, KEEP),
     {"remainder", 2, 4, KEEP, remainder}, {"atan2", 2, 4, KEEP, atan2}, BOTH(atan, 4, KEEP), BOTH(erf, 4, KEEP),
     BOTH(expm1, 4, KEEP), BOTH(log1p, 4, KEEP),

@@ -1,31 +1,43 @@
-"""Casts between float32 and the 16-bit floats. Every op on those makes two, and NumPy's go one number at a time."""
+"""The common casts to and from float32. Every op on 16-bit floats makes two, and NumPy's go one number at a time."""
 
 cimport cython
 cimport numpy as cnp
 
 from microdl._kernels.cpu.pool cimport empty
-from microdl._kernels.cpu.runtime cimport Job, ceil_div, isa, threads_for
+from microdl._kernels.cpu.runtime cimport Job, ceil_div, isa, keep_denormals, threads_for
 from microdl._kernels.cpu.walk cimport Index, by_name
-
-import numpy as np
 
 cnp.import_array()
 
 
-cdef extern from "simd/halves.h" nogil:
+cdef extern from "simd/casts.h" nogil:
     ctypedef void (*Conversion)(const char* source, char* target, Index count) noexcept nogil
 
-    struct HalfKernels:
-        Conversion narrow[2]
-        Conversion widen[2]
+    struct Cast:
+        const char* source
+        const char* target
+        Conversion convert
 
-    const HalfKernels* half_kernels(int isa)
+    struct CastKernels:
+        const Cast* casts
+
+    const CastKernels* cast_kernels(int isa)
 
 
 cdef enum:
     TASK = 1 << 15  # elements
 
-cdef tuple HALVES = ("float16", "bfloat16")
+
+cdef dict list_casts():
+    """The place of each in the table, by the names of its two types."""
+    cdef const Cast* casts = cast_kernels(0).casts
+    cdef dict places = {}
+    while casts[len(places)].source:
+        places[casts[len(places)].source.decode(), casts[len(places)].target.decode()] = len(places)
+    return places
+
+
+cdef dict PLACES = list_casts()
 
 
 @cython.final
@@ -41,23 +53,20 @@ cdef class Converting(Job):
 
     cdef void task(self, Py_ssize_t index, char* scratch) noexcept nogil:
         cdef Index start = index * TASK, count = min(<Index>TASK, self.count - start)
+        keep_denormals()
         self.convert(self.source.data + start * self.source_bytes, self.target.data + start * self.target_bytes, count)
 
 
 def cast(cnp.ndarray x not None, dtype):
     """x as another type, in its own order of memory, if that is plain or channels-last, with no gaps."""
-    if x.itemsize + dtype.itemsize != 6 or not cnp.PyArray_ISBEHAVED_RO(x):
-        return NotImplemented
-    narrow, wide = sorted((x.dtype, dtype.numpy), key=lambda each: each.itemsize)
-    if wide != np.float32 or narrow.type.__name__ not in HALVES:
+    place = PLACES.get((x.dtype.type.__name__, dtype.numpy.type.__name__))
+    if place is None or not cnp.PyArray_ISBEHAVED_RO(x):
         return NotImplemented
     cdef bint is_last = not x.flags.c_contiguous
     if is_last and (x.ndim < 3 or not x.transpose(0, *range(2, x.ndim), 1).flags.c_contiguous):
         return NotImplemented
-    cdef const HalfKernels* kernels = half_kernels(isa())
     cdef Converting job = Converting()
-    cdef int kind = HALVES.index(narrow.type.__name__)
-    job.convert = kernels.narrow[kind] if x.itemsize == 4 else kernels.widen[kind]
+    job.convert = cast_kernels(isa()).casts[<int>place].convert
     result = empty((<object>x).shape, dtype.numpy, is_last)
     job.run(x, result)
     return result
