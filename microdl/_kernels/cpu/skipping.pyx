@@ -28,6 +28,10 @@ cdef extern from "simd/skipping.h" nogil:
     const SkippingKernels* skipping_kernels(int isa)
 
 
+cdef extern from "simd/machine.h":
+    long count_near_bytes()
+
+
 cdef enum:
     SPOTS = 96  # at which `a` is sampled,
     SPOT = 8  # and the neighbours read at each
@@ -37,6 +41,7 @@ cdef enum:
     MOST_PANELS = 12  # in a block
     TASKS_EACH = 4
 
+cdef Index PIECE_BYTES = count_near_bytes() * 3 // 4  # of b, which stays in the first-level cache
 cdef object forced = None
 
 
@@ -46,10 +51,14 @@ def force(choice):
     forced = choice
 
 
+cdef Index widest_panel() noexcept:
+    return min(skipping_kernels(isa()).widest, PIECE_BYTES // (PIECE * LINE) * LINE // ITEM)
+
+
 cdef double saving(Matrix a, Index rows, Index depth, Index columns) noexcept:
     """Positive if skipping would pay, and larger the more it would. It is judged from a sample of a (rows, depth)."""
     cdef double most = skipping_kernels(isa()).densest  # of nonzeros; less with few rows, or few vectors in each
-    most -= (20.0 / rows) ** 2 + (2.5 * kernels_for(ITEM).lanes / columns) ** 2
+    most -= (20.0 / rows) ** 2 + (2.5 * kernels_for(ITEM).lanes / min(columns, widest_panel())) ** 2
     cdef Index spot, neighbour, nonzeros = 0
     cdef const float* values
     if a.column_step != ITEM:
@@ -82,22 +91,22 @@ cdef class Skipping(Job):
     cdef const Kernels* kernels
     cdef const SkippingKernels* micro
     cdef Panel whole
-    cdef Index slice_depth, share_depth, block_rows, down, across, panels
+    cdef Index slice_depth, share_depth, block_rows, down, across, panels, widest
     cdef Index a_pitch, c_pitch  # in the scratch, or 0
 
     cdef int run(self, int threads) except -1:
         cdef Index shares = ceil_div(self.whole.depth, self.share_depth)
-        self.kernels, self.micro = kernels_for(ITEM), skipping_kernels(isa())
-        self.panels = ceil_div(self.whole.columns, self.micro.widest)
+        self.kernels, self.micro, self.widest = kernels_for(ITEM), skipping_kernels(isa()), widest_panel()
+        self.panels = ceil_div(self.whole.columns, self.widest)
         self.choose_blocks(shares, threads)
         if self.whole.a.column_step != ITEM:
             self.a_pitch = spread_pitch(self.slice_depth)
         if self.whole.c.column_step != ITEM or self.whole.depth > self.slice_depth:
-            self.c_pitch = spread_pitch(ceil_div(self.panels, self.across) * self.micro.widest)
+            self.c_pitch = spread_pitch(ceil_div(self.panels, self.across) * self.widest)
         cdef Index copies = self.block_rows * (self.a_pitch + self.c_pitch)
-        cdef Index pieces = (PIECE + self.block_rows) * self.micro.widest * ITEM
+        cdef Index pieces = (PIECE + self.block_rows) * self.widest * ITEM
         cdef Index terms = self.block_rows * ceil_div(self.slice_depth, PIECE) * sizeof(Terms)
-        cdef Index lines = (self.slice_depth + self.micro.widest + PIECE) * sizeof(Ahead)
+        cdef Index lines = (self.slice_depth + self.widest + PIECE) * sizeof(Ahead)
         return self.launch(shares * self.down * self.across, threads, copies + pieces + terms + lines)
 
     cdef void choose_blocks(self, Index shares, int threads) noexcept:
@@ -142,10 +151,10 @@ cdef class Skipping(Job):
             self.kernels.copy(&block.c, &c, block.rows, self.column_of(block.stop_panel) - column, False)
 
     cdef void cut_scratch(self, Block* block, char* scratch) noexcept nogil:
-        block.b, block.a = scratch, Matrix(scratch + PIECE * self.micro.widest * ITEM, self.a_pitch, ITEM)
+        block.b, block.a = scratch, Matrix(scratch + PIECE * self.widest * ITEM, self.a_pitch, ITEM)
         block.c = Matrix(corner(block.a, block.rows, 0).data, self.c_pitch, ITEM)
         block.piece.sums = <float*>corner(block.c, block.rows, 0).data
-        block.terms = <Terms*>(block.piece.sums + block.rows * self.micro.widest)
+        block.terms = <Terms*>(block.piece.sums + block.rows * self.widest)
         block.lines = <Ahead*>(block.terms + block.rows * ceil_div(self.slice_depth, PIECE))
 
     cdef void add_slice(self, Block* block, Matrix c) noexcept nogil:

@@ -1,5 +1,7 @@
 // What the runtime needs to know about the processor itself.
 #pragma once
+#include <unistd.h>
+
 #include <cstdint>
 
 #if defined(__x86_64__)
@@ -23,7 +25,6 @@ static inline int count_instruction_sets() { return 1; }
 // Without the system's leave, which it may refuse, an instruction of the matrix unit ends the process.
 #if defined(__x86_64__) && defined(__linux__)
 #include <sys/syscall.h>
-#include <unistd.h>
 static inline bool ask_for_tiles() {
     constexpr int REQUEST_PERMISSION = 0x1023, TILE_DATA = 18;
     return syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
@@ -31,6 +32,14 @@ static inline bool ask_for_tiles() {
 #else
 static inline bool ask_for_tiles() { return false; }
 #endif
+
+// The size of a core's first-level data cache. No processor that matters has less than 32 KiB.
+static inline long count_near_bytes() {
+#if defined(_SC_LEVEL1_DCACHE_SIZE)
+    if (const long bytes = sysconf(_SC_LEVEL1_DCACHE_SIZE); bytes > 32 << 10) return bytes;
+#endif
+    return 32 << 10;
+}
 
 // The calling thread's floating-point mode, and the bits in it that treat denormals as zero.
 #if defined(__x86_64__)

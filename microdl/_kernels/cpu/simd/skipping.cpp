@@ -7,7 +7,7 @@ namespace ISA {
 namespace {
 
 constexpr int ITEM = sizeof(float), LINE = 64 / ITEM;
-constexpr int MOST_VECTORS = WIDTH == 16 ? 6 : 12;  // a piece of b is then 24 KiB at most
+constexpr int MOST_VECTORS = WIDTH == 16 ? 8 : 12;
 constexpr int LEAD = 3;  // how many rows ahead `a` is prefetched
 constexpr int FETCHES = 6;  // other prefetches with each row
 
@@ -89,7 +89,7 @@ void multiply(Piece* piece) {
 
 }  // namespace
 
-// Each multiply-add needs a load. That has been timed with AVX2 alone, so the others wait for a wide margin.
-const SkippingKernels skipping_kernels = {MOST_VECTORS * WIDTH, VECTOR_BYTES == 32 ? 0.78 : 0.35, multiply<>};
+// Each multiply-add needs a load. That has not been timed on 16-byte vectors, so they wait for a wide margin.
+const SkippingKernels skipping_kernels = {MOST_VECTORS * WIDTH, VECTOR_BYTES >= 32 ? 0.8 : 0.4, multiply<>};
 
 }  // namespace ISA
