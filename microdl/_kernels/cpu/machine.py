@@ -13,7 +13,7 @@ def load_runtime() -> None:
     """
     ours = not os.environ.keys() & {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"}
     if ours:
-        os.environ["GOMP_SPINCOUNT"] = "3000"  # about 0.1 ms: it bridges the Python between two ops; more slows BLAS
+        os.environ["GOMP_SPINCOUNT"] = "10000"  # 0.2 ms or so: it bridges the Python between two ops; more slows BLAS
     try:
         importlib.import_module("microdl._kernels.cpu.runtime")
     except ModuleNotFoundError as error:

@@ -8,4 +8,6 @@ cdef class Block:
 
 
 cdef Block take(size_t size)
+cdef Block take_scratch(size_t size)
+cdef void keep_scratch(Block block) noexcept
 cpdef cnp.ndarray empty(shape, dtype, bint channels_last=*)

@@ -68,6 +68,7 @@ cdef size_t PAGE = os.sysconf("SC_PAGE_SIZE")
 cdef size_t top = 1ULL << 45  # far from other mappings, so that the heap can grow in one piece; it is only a hint
 cdef size_t idle_bytes = 0, used_bytes = 0, allowance = FIRST_ALLOWANCE, limit = PAGE * os.sysconf("SC_PHYS_PAGES")
 cdef size_t handed_out = 0, given_back = 0, most_used = 0  # since the last review
+cdef Block scratch = None  # the last job's, which counts as idle
 
 
 @cython.final
@@ -187,6 +188,29 @@ cdef Block take(size_t size):
     return block
 
 
+cdef Block take_scratch(size_t size):
+    """Like `take`, but the block that the last job used if that will do: its threads' caches still hold it."""
+    cdef Block block = release_scratch()
+    if block is None or block.size < size:
+        block = None
+        block = take(size)
+    return block
+
+
+cdef void keep_scratch(Block block) noexcept:
+    global idle_bytes, scratch, used_bytes
+    if scratch is None and block.pooled and idle_bytes + block.size <= min(allowance, limit):
+        scratch, idle_bytes, used_bytes = block, idle_bytes + block.size, used_bytes - block.size
+
+
+cdef Block release_scratch():
+    global idle_bytes, scratch, used_bytes
+    cdef Block block = scratch
+    if block is not None:
+        scratch, idle_bytes, used_bytes = None, idle_bytes - block.size, used_bytes + block.size
+    return block
+
+
 cpdef cnp.ndarray empty(shape, dtype, bint channels_last=False):
     """Like `numpy.empty`, from the pool. With `channels_last`, axis 1 is the innermost in memory."""
     cdef cnp.dtype descriptor = dtype if isinstance(dtype, cnp.dtype) else np.dtype(dtype)
@@ -229,11 +253,13 @@ def usage():
 def set_limit(size_t size):
     global limit
     limit = size
+    release_scratch()
     shrink(size, PAGE)
 
 
 def clear():
     global allowance, given_back
+    release_scratch()
     shrink(0, PAGE)
     allowance, given_back = FIRST_ALLOWANCE, 0
 

@@ -7,7 +7,7 @@ from time import perf_counter
 from cython.parallel cimport prange
 from libc.stdint cimport int64_t, uint64_t
 
-from microdl._kernels.cpu.pool cimport Block, take
+from microdl._kernels.cpu.pool cimport Block, keep_scratch, take_scratch
 
 from microdl._kernels.cpu.machine import default_threads
 
@@ -27,6 +27,7 @@ INSTRUCTION_SETS = ("baseline", "avx2", "avx512", "amx")[:count_instruction_sets
 MAX_THREADS = 1024  # OpenMP ends the process if it cannot start a thread, so refuse absurd counts
 
 cdef Py_ssize_t APART = 128  # bytes, so that two threads never write to one line of the cache
+cdef Py_ssize_t KEPT_SCRATCH = 4 << 20  # the most for each thread: more would not stay in its cache
 cdef double TEAM_CYCLES = 30_000, THREAD_CYCLES = 5_000  # about what it costs to wake a team, and each thread in it
 cdef int current_isa = 0
 cdef int thread_count = 1
@@ -45,8 +46,9 @@ cdef class Job:
         cdef Py_ssize_t thread, index, share = round_up(scratch_bytes, APART) + APART
         if tasks < 2 or serial_only:
             threads = 1
-        cdef Block block = take(share * threads) if scratch_bytes or threads > 1 else None
-        cdef char* memory = <char*>NULL if block is None else block.data  # for each thread: its scratch, then a count
+        cdef Block block = take_scratch(share * threads)
+        cdef char* memory = block.data  # for each thread: its scratch, then a count
+        share = block.size // threads // APART * APART  # so that a thread's part starts where it did in the last job
         if log is not None:
             return run_logged(self, tasks, threads, memory)
         with nogil:
@@ -58,6 +60,8 @@ cdef class Job:
                     count_of(memory, share, thread)[0] = 0
                 for thread in prange(threads, num_threads=threads, schedule="static"):
                     run_thread(self, tasks, thread, threads, memory, share)
+        if share * threads <= KEPT_SCRATCH * thread_count:
+            keep_scratch(block)
         return 0
 
 
