@@ -26,7 +26,7 @@ cdef extern from "simd/channels.h" nogil:
 
 cdef enum:
     PERIOD = 128  # the fewest elements in a row
-    TASK_ROWS = 256
+    TASK_ROWS = 512
     FEW_ROWS = 64
 
 

@@ -21,6 +21,7 @@ cdef extern from * nogil:
 
 
 cdef Index PACE = 128  # of prefetching: see simd/product.h
+cdef Index FAR_COLUMNS = 16  # filters that are moved side by side. More would crowd one another out of the cache.
 
 
 cdef class Plan:
@@ -126,11 +127,8 @@ cdef class Plan:
         Blocks sweep through the source and target about evenly, so this panel takes its share of a later block's.
         """
         cdef Index index = (work.block + self.lead) * self.panels + work.panel.index, count = self.blocks * self.panels
-        cdef Index weight_bytes = self.groups * self.outputs * self.inputs * self.taps * self.item
         ahead[0] = stretch(work.source, self.batch * self.source_steps[0], index, count)
         ahead[1] = stretch(work.target, self.batch * self.target_steps[0], index, count)
-        if self.blocks == 1 and not self.is_backward:  # the weight is then the larger, and is read panel by panel
-            ahead[0] = stretch(work.weight, weight_bytes, work.panel.index + 1, self.panels)
 
     cdef void move_filters(self, const Work* work, Index first, Index count, Packing packed, Move move) noexcept nogil:
         """Copies a panel's filters for the input channels [first, first + count) to or from their packed form."""
@@ -139,20 +137,21 @@ cdef class Plan:
         cdef Index channel_step = filter_step * (self.outputs if self.is_backward else 1)
         cdef Index column_step = filter_step * (1 if self.is_backward else self.inputs)
         cdef Index group, output, columns, channel, line, column = 0
+        cdef Index most = panel.count if self.is_backward else FAR_COLUMNS
+        cdef Index lead = (4 if self.is_backward else 16) * channel_step, line_step = max(column_step, 64)
         # Each copy is of (taps, columns) or, with a single tap, of (channels, columns).
         cdef Index rows = self.taps if self.taps > 1 else count
         cdef Matrix plain = Matrix(NULL, self.item if self.taps > 1 else channel_step, column_step)
         cdef Matrix arranged = Matrix(NULL, packed.tap if self.taps > 1 else packed.channel, packed.column)
         while column < panel.count:
             group, output = (panel.first + column) // self.outputs, (panel.first + column) % self.outputs
-            columns = min(panel.count - column, self.outputs - output)
+            columns = min(panel.count - column, self.outputs - output, most)
             for channel in range(count if self.taps > 1 else 1):
                 plain.data = work.weight + group * self.inputs * self.outputs * filter_step
                 plain.data += (first + channel) * channel_step + output * column_step
                 arranged.data = packed.data + channel * packed.channel + column * packed.column
-                if self.is_backward and self.taps > 1:  # a stride that the processor does not foresee
-                    for line in range(0, columns * column_step, 64):
-                        prefetch(plain.data + 4 * channel_step + line)
+                for line in range(ceil_div(columns * column_step, line_step) if self.taps > 1 else 0):
+                    prefetch(plain.data + lead + line * line_step)  # the processor does not foresee these strides
                 if move == PACK:
                     self.kernels.copy(&plain, &arranged, rows, columns, False)
                 else:

@@ -26,7 +26,7 @@ from microdl._kernels.cpu.tiling import LEAST_TILES, ROUNDED_TILES, noise, round
 cdef Index ITEM = 4  # bytes in a float32
 cdef Index BLOCK_BYTES = 256 << 10  # a block's points stay in the second-level cache
 cdef Index MOST_TILES = 256
-cdef Index MOST_INPUTS = 256  # in a slice, so that a thread's own filters stay near it
+cdef Index SLICE_FILTERS = 4096  # inputs times columns, so that a thread's own filters stay in its cache
 cdef Index FILTER_CHANNELS = 16  # transformed at a time
 
 
@@ -107,7 +107,7 @@ cdef class Winograd(Plan):
 
         self.row_bytes = self.width * ITEM
         self.choose_block()
-        slices = ceil_div(self.inputs, MOST_INPUTS)
+        slices = ceil_div(self.inputs, min(SLICE_FILTERS // self.width, 256))
         if self.blocks == 1 and self.groups == 1 and slices > 1:
             self.slice_inputs = round_up(ceil_div(self.inputs, slices), FILTER_CHANNELS)
         self.part_step = round_up(self.bundle * self.slice_inputs, self.kernels.lanes) * ITEM
@@ -328,10 +328,11 @@ cdef class Winograd(Plan):
         cdef char* target = work.scratch
         cdef char* filters = work.filters
         cdef bint changed
-        cdef Ahead[3] ahead
+        cdef Ahead[4] ahead
         cdef Product p
-        self.look_ahead(work, ahead)
-        p.ahead, p.ahead_count, p.accumulate, p.bias = ahead, 2, accumulate, <char*>NULL
+        memset(ahead, 0, sizeof(ahead))
+        self.look_ahead(work, ahead + 1)
+        p.ahead, p.ahead_count, p.accumulate, p.bias = ahead, 4, accumulate, <char*>NULL
         p.a = work.loaded + plane * self.source_plane
         p.a += (work.panel.first // self.outputs - work.first_group) * self.inputs * ITEM
         p.columns = round_up(work.panel.count, self.kernels.lanes) if self.form is None else work.panel.count
@@ -343,9 +344,10 @@ cdef class Winograd(Plan):
             if changed:
                 self.cover(&p, parts, tiles, work)
             p.b, p.c = target if self.for_weight else filters, filters if self.for_weight else target
+            if self.for_weight and self.blocks > 1:  # each tile would wait for the sums of earlier blocks
+                ahead[0] = stretch(work.filters, self.points * self.filter_plane, point + 1, self.points)
             if read_bytes > 4 * BLOCK_BYTES:  # they have left the cache
-                ahead[2] = stretch(work.loaded + self.a_at, read_bytes, plane + point + 1, self.planes)
-                p.ahead_count = 3
+                ahead[3] = stretch(work.loaded + self.a_at, read_bytes, plane + point + 1, self.planes)
             self.take_step(&p, work, step, plane + point, point)
             p.a, target, filters = p.a + self.source_plane, target + self.target_plane, filters + self.filter_plane
             for i in reversed(range(3)):

@@ -41,7 +41,10 @@ INLINE void each_vector(Index count, Body body) {
 // Unsigned bytes or shorts, or ints, one to a lane.
 template <class T>
 INLINE Ints load_integers(const T* memory, Whole) {
-#if defined(__AVX2__) && VECTOR_BYTES == 32  // GCC would widen lane by lane
+#if defined(__AVX512F__)  // GCC would widen lane by lane
+    if constexpr (sizeof(T) == 1) return Ints(_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i*)memory)));
+    if constexpr (sizeof(T) == 2) return Ints(_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)memory)));
+#elif defined(__AVX2__) && VECTOR_BYTES == 32
     if constexpr (sizeof(T) == 1) return Ints(_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)memory)));
     if constexpr (sizeof(T) == 2) return Ints(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)memory)));
 #endif
@@ -50,6 +53,9 @@ INLINE Ints load_integers(const T* memory, Whole) {
 
 template <class T>
 INLINE Ints load_integers(const T* memory, Part lanes) {
+#if defined(__AVX512F__)
+    if constexpr (sizeof(T) == 1) return Ints(_mm512_cvtepu8_epi32(_mm_maskz_loadu_epi8((1u << lanes.count) - 1, memory)));
+#endif
     Ints values{};
     for (int lane = 0; lane < lanes.count; lane++) values[lane] = memory[lane];
     return values;
@@ -57,7 +63,9 @@ INLINE Ints load_integers(const T* memory, Part lanes) {
 
 template <class T, class Lanes>
 INLINE void store_integers(T* memory, Ints values, Lanes lanes) {
-#if defined(__AVX2__) && VECTOR_BYTES == 32
+#if defined(__AVX512F__)
+    if (sizeof(T) == 1) return _mm_mask_storeu_epi8(memory, (1u << lanes.count) - 1, _mm512_cvtepi32_epi8(__m512i(values)));
+#elif defined(__AVX2__) && VECTOR_BYTES == 32
     if (sizeof(T) <= 2 && lanes.count == WIDTH) {
         const __m256i ints = __m256i(values);
         const __m128i shorts = _mm_packus_epi32(_mm256_castsi256_si128(ints), _mm256_extracti128_si256(ints, 1));
@@ -71,7 +79,9 @@ INLINE void store_integers(T* memory, Ints values, Lanes lanes) {
 
 // A NaN stays a NaN.
 INLINE Floats clamp(Floats x, float low, float high) {
-#if defined(__AVX2__) && VECTOR_BYTES == 32  // GCC would compare and blend
+#if defined(__AVX512F__)  // GCC would compare and blend
+    return _mm512_min_ps(broadcast(high), _mm512_max_ps(broadcast(low), x));
+#elif defined(__AVX2__) && VECTOR_BYTES == 32
     return _mm256_min_ps(broadcast(high), _mm256_max_ps(broadcast(low), x));
 #else
     return min(broadcast(high), max(broadcast(low), x));

@@ -192,16 +192,32 @@ INLINE V zip(V a, V b) {
 #undef FOUR
 }
 
+// Each four lanes of the four vectors are a square of their own.
+template <class V>
+INLINE void transpose_squares(V (&v)[4]) {
+    UNROLL for (int round = 0; round < 2; round++) {
+        const V a = v[0], b = v[1], c = v[2], d = v[3];
+        v[0] = zip<0>(a, c), v[1] = zip<2>(a, c), v[2] = zip<0>(b, d), v[3] = zip<2>(b, d);
+    }
+}
+
 // Turns `Count` columns of four adjacent elements into four rows.
 template <class T, bool Accumulate, int Count>
 INLINE void transpose_block(const char* source, Index column_step, char* target, Index row_step) {
-    Vector<T, Count * sizeof(T)> v[4];  // each four lanes are a square of their own
+    Vector<T, Count * sizeof(T)> v[4];
     UNROLL for (int j = 0; j < 4; j++) v[j] = load_fours<T, Count>(source + j * column_step, 4 * column_step);
-    UNROLL for (int round = 0; round < 2; round++) {
-        const auto a = v[0], b = v[1], c = v[2], d = v[3];
-        v[0] = zip<0>(a, c), v[1] = zip<2>(a, c), v[2] = zip<0>(b, d), v[3] = zip<2>(b, d);
-    }
+    transpose_squares(v);
     UNROLL for (int i = 0; i < 4; i++) put<Accumulate>(at<T>(target, i * row_step), v[i]);
+}
+
+// And four columns of `Count` into as many rows.
+template <class T, bool Accumulate, int Count>
+INLINE void transpose_tall_block(const char* source, Index column_step, char* target, Index row_step) {
+    Vector<T, Count * sizeof(T)> v[4];
+    UNROLL for (int j = 0; j < 4; j++) v[j] = load<T, Count * sizeof(T)>(at<T>(source, j * column_step));
+    transpose_squares(v);
+    UNROLL for (int i = 0; i < Count; i++)
+        put<Accumulate>(at<T>(target, i * row_step), load<T, 4 * sizeof(T)>((const T*)&v[i % 4] + i / 4 * 4));
 }
 
 // Packing copies rows of a few vectors. With no inner loop, the misses of many rows are under way at once.
@@ -248,18 +264,25 @@ void copy_rows(const Matrix* from_matrix, const Matrix* to_matrix, Index rows, I
             }
     } else if (target.column_step == SIZE && source.row_step == SIZE) {
         constexpr int WIDE = SIZE == 4 ? L : 4;
-        done_rows = rows / 4 * 4, done_columns = columns / 4 * 4;
+        // A plain copy may do some elements twice, so there the last four of a side overlap the ones before.
+        const auto covered = [](Index size) { return Accumulate || size < 4 ? size / 4 * 4 : size; };
+        done_rows = covered(rows), done_columns = covered(columns);
+        const auto block = [&](auto transpose, Index i, Index j) LAMBDA {
+            i = min(i, rows - 4), j = min(j, columns - 4);
+            transpose(from(i, j), source.column_step, to(i, j), target.row_step);
+        };
         // In squares of 16, each of which uses up the cache lines that it touches.
         for (Index left = 0; left < done_columns; left += 16)
             for (Index top = 0; top < done_rows; top += 16) {
                 const Index right = min(left + 16, done_columns), bottom = min(top + 16, done_rows);
                 Index j = left;
                 for (; j + WIDE <= right; j += WIDE)
-                    for (Index i = top; i < bottom; i += 4)
-                        transpose_block<T, Accumulate, WIDE>(from(i, j), source.column_step, to(i, j), target.row_step);
-                for (; j < right; j += 4)
-                    for (Index i = top; i < bottom; i += 4)
-                        transpose_block<T, Accumulate, 4>(from(i, j), source.column_step, to(i, j), target.row_step);
+                    for (Index i = top; i < bottom; i += 4) block(transpose_block<T, Accumulate, WIDE>, i, j);
+                for (; j < right; j += 4) {
+                    Index i = top;
+                    for (; i + WIDE <= bottom; i += WIDE) block(transpose_tall_block<T, Accumulate, WIDE>, i, j);
+                    for (; i < bottom; i += 4) block(transpose_block<T, Accumulate, 4>, i, j);
+                }
             }
     }
     for (Index j = done_columns; j < columns; j++)

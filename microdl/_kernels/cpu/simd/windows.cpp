@@ -64,15 +64,24 @@ struct Spread : WeightedSum {
     }
 };
 
+// The processor does not foresee a walk that hops from pixel to pixel and from row to row.
+template <int Vectors>
+INLINE void fetch_ahead(const float* values) {
+    constexpr int LEAD = 768, LINE = 16;
+    UNROLL for (int done = 0; done < Vectors * WIDTH; done += LINE) __builtin_prefetch(values + LEAD + done, 0, 2);
+}
+
 template <class Fold, int Vectors, class Lanes>
 INLINE void fold_window(const Line& line, Index pixel, Index channel, Lanes lanes) {
     Fold folds[Vectors];
+    fetch_ahead<Vectors>(line.result + pixel * line.channels + channel);
     const AxisTable& across = line.across;
     for (const SourceRow* row = line.rows; row < line.rows + line.row_count; row++)
         for (Index entry = across.starts[pixel]; entry < across.starts[pixel + 1]; entry++) {
             const Index at = row->offset + across.sources[entry] * line.channels + channel;
             const float weight = row->weight * float(across.weights[entry]);
             const int tap = row->tap + across.taps[entry];
+            fetch_ahead<Vectors>(line.source + at);
             UNROLL for (int k = 0; k < Vectors; k++) folds[k].take(line, lanes, at + k * WIDTH, weight, tap);
         }
     UNROLL for (int k = 0; k < Vectors; k++) folds[k].finish(line, lanes, pixel * line.channels + channel + k * WIDTH);
