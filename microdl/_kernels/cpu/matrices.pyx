@@ -164,7 +164,8 @@ cdef class Matmul(Job):
             self.step_rows = self.rows if self.rows <= 2 * TILE_ROWS else self.step_rows
         else:  # a and b both stream past c: a panel stays in the first-level cache, and the block in the second
             longest = 8 if self.rows <= 4 else 32 if self.rows <= 16 else 64 if self.kernels.panel > 16 else 128
-            self.slice_depth, self.step_rows = even_part(self.depth, longest, 8), min(self.rows, 128)
+            self.slice_depth = even_part(self.depth, longest, 8)
+            self.step_rows = 256 if self.rows >= 256 and self.kernels.panel > 16 else min(self.rows, 128)
             self.block_columns = B_BYTES // (max(self.step_rows, self.slice_depth, 16) * ITEM)
 
     cdef void choose_shares(self, Index size) noexcept:

@@ -221,7 +221,7 @@ INLINE void transpose_tall_block(const char* source, Index column_step, char* ta
 }
 
 // Packing copies rows of a few vectors. With no inner loop, the misses of many rows are under way at once.
-template <class T, bool Accumulate, int Vectors = MOST_VECTORS + 1>
+template <class T, bool Accumulate, int Vectors = 2 * PANEL_VECTORS>
 INLINE bool copy_narrow_rows(Matrix source, Matrix target, Index rows, Index columns) {
     if (columns != Vectors * LANES<T>) {
         if constexpr (Vectors > 1) return copy_narrow_rows<T, Accumulate, Vectors - 1>(source, target, rows, columns);
