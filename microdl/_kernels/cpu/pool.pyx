@@ -37,8 +37,14 @@ cdef extern from *:
     #endif
         return (size_t)data;
     }
+    #ifdef __GLIBC__
+    #include <malloc.h>
+    #else
+    static void malloc_trim(size_t) {}
+    #endif
     """
     size_t map_pages(size_t hint, size_t size)
+    void malloc_trim(size_t spare)
     int munmap(void* data, size_t size)
     cnp.ndarray PyArray_NewFromDescr(type, cnp.dtype, int, cnp.npy_intp*, cnp.npy_intp*, void*, int, void*)
 
@@ -57,6 +63,7 @@ cdef enum:
     SMALL = 1 << 15  # below this many bytes NumPy's allocator is as good
     HUGE_PAGE = 1 << 21
     FIRST_ALLOWANCE = 1 << 28
+    TRIM_STEP = 1 << 26  # each time the pool passes a multiple of this, malloc gives up the pages that it does not use
     PATIENCE = 16  # how many times its size the pool hands out between two reviews
     MAX_RANK = 64  # NumPy's own limit
 
@@ -139,6 +146,8 @@ cdef int grow(size_t size) except -1:
     if not gaps.empty() and dereference(gaps.rbegin()).first + dereference(gaps.rbegin()).second == top:
         missing -= dereference(gaps.rbegin()).second
     missing = round_up(top + missing, HUGE_PAGE) - top
+    if (used_bytes + idle_bytes) % TRIM_STEP + missing >= TRIM_STEP:
+        malloc_trim(0)  # setting up a model leaves tens of megabytes there, which no buffer of ours could reuse
     address = map_pages(top, missing)
     if address != top and missing < size:  # the hint was not taken, so the last gap is of no help
         if address:
