@@ -51,7 +51,8 @@ def direct_choices(correlation: Correlation, lanes: int, for_weight: bool) -> It
     yield Choice(gather + groups * cost(vectors, 1.2 if vectors == 1 else 1), "direct", correlation)
     if groups > 1 or fold > 1:
         across = math.ceil(fold * groups * outputs / lanes) / fold
-        yield Choice(cost(across, 1.3) + 2 * MOVE * sources * inputs * across, "direct-lanewise", correlation)
+        slowdown = 2.8 if lanes == 16 and inputs > 1 else 1.3  # each product then reads a whole line of a large slab
+        yield Choice(cost(across, slowdown) + 2 * MOVE * sources * inputs * across, "direct-lanewise", correlation)
     if outputs < lanes <= inputs and not for_weight:
         work = groups * outputs * (1.2 * pairs * (math.ceil(inputs / lanes) + 1) + 6 * pixels)
         yield Choice(gather + work, "direct-dot", correlation)
