@@ -188,6 +188,15 @@ def publish(section, text):
     PAGE.write_text(f"{before}{opening}{text}\n{closing}{after}")
 
 
+def publish_by_processor(section, text, speedups, title):
+    """The same with a chart, for a section that the page has once for each instruction set."""
+    from microdl.backends.cpu import get_cpu_capability
+
+    name = f"{section}-{get_cpu_capability().lower()}"
+    publish(name, text)
+    chart(f"{name}.svg", speedups, f"{title}, {get_cpu_capability()}")
+
+
 def chart(filename, speedups, title):
     """Draws a bar for each speed-up into docs/images."""
     from matplotlib import rc_context

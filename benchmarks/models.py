@@ -235,8 +235,7 @@ def main():
         text, speedups = steps(cases, arguments.rounds)
         print(text.splitlines()[-1])
         if arguments.publish and cases == STEPS:
-            harness.publish("steps", text)
-            harness.chart("steps.svg", speedups, "Training steps")
+            harness.publish_by_processor("steps", text, speedups, "Training steps")
     for name, measure in parts.items():
         print(text := measure(arguments), end="\n\n", flush=True)
         if arguments.publish:

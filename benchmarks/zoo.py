@@ -52,8 +52,8 @@ def main():
     print(means := f"{means}**{harness.geometric_mean(shares):.2f}x** the memory.")
     if arguments.publish and len(rows) == len(STEPS):
         header = ["Network", "Batch", "microdl ms", "PyTorch ms", "Speed-up", "microdl MB", "PyTorch MB"]
-        harness.publish("zoo", f"Measured on {harness.hardware()}.\n\n{harness.table(header, rows)}\n\n{means}")
-        harness.chart("zoo.svg", speedups, "Training steps of timm's networks")
+        text = f"Measured on {harness.hardware()}.\n\n{harness.table(header, rows)}\n\n{means}"
+        harness.publish_by_processor("zoo", text, speedups, "Training steps of timm's networks")
 
 
 if __name__ == "__main__":

@@ -149,6 +149,11 @@ def test_winograd_is_chosen_and_can_be_turned_off(name):
             assert conv_algorithm(geometry, np.float32, pass_name) == "direct"
 
 
+def test_groups_of_eight_channels_do_not_share_a_vector(isa):
+    geometry = geometry_of((8, 256, 28, 28), (256, 8, 3, 3), padding=1, groups=32)
+    assert "direct-lanewise" not in {conv_algorithm(geometry, np.float32, pass_name) for pass_name in PASSES}
+
+
 @pytest.mark.parametrize("name", WINOGRAD_LAYERS)
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_a_non_finite_value_spoils_only_what_it_would_directly(name, poison):

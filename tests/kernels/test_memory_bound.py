@@ -207,6 +207,16 @@ def test_the_walk_takes_any_shape_and_strides(isa):
         assert np.array_equal(a.copy_(b).numpy(), np.broadcast_to(y, shape))
 
 
+def test_a_transposing_copy_of_any_small_size_writes_its_window_alone(isa):
+    values = np.random.default_rng(0).standard_normal((37, 37), np.float32)
+    for rows, columns in np.ndindex(36, 36):
+        actual, expected = np.zeros((2, 38, 38), np.float32)
+        window, source = np.s_[1 : rows + 1, 1 : columns + 1], values[:columns, :rows].T
+        walk.assign(actual[window], source)
+        expected[window] = source
+        assert np.array_equal(actual, expected), (rows, columns)
+
+
 def test_arithmetic_keeps_denormals(isa):
     tiny = np.full(40, 1e-41, np.float32)
     np.testing.assert_array_equal((microdl.tensor(tiny) * 2 + 0).numpy(), tiny * 2)

@@ -133,3 +133,15 @@ def test_scratch_does_not_grow_with_the_batch(groups):
         return cpu.pool_usage().idle
 
     assert scratch(2500) <= 1.25 * scratch(500) + 2 * MIB  # the pool grows by huge pages
+
+
+def test_kept_scratch_counts_as_idle_and_is_given_up_with_the_rest():
+    geometry = geometry_of((8, 32, 16, 16), (32, 32, 3, 3), padding=1)
+    x, weight = np.ones(geometry.input_shape, np.float32), np.ones(geometry.weight_shape, np.float32)
+    in_use = cpu.pool_usage().in_use
+    for give_up in (cpu.empty_pool, lambda: cpu.set_pool_limit(0)):
+        assert KERNELS["conv"](x, weight, None, geometry)[0, 0, 1, 1] == pytest.approx(32 * 9)
+        assert cpu.pool_usage().in_use <= in_use
+        assert cpu.pool_usage().idle > 0
+        give_up()
+        assert cpu.pool_usage().idle == 0
