@@ -7,6 +7,7 @@ import heapq
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from microdl._device import CPU
 from microdl._engine.graph import Deferred, Edge, Node, OpNode
 from microdl._engine.state import new_lock, runs_rules, state, switched
 from microdl._engine.storage import relaid
@@ -45,6 +46,8 @@ class _Walk:
             leaf, gradient, owned = self.leaves.pop(key)
             if type(gradient) is Deferred:
                 gradient, owned = self._dense(gradient, owned)
+            if gradient._backend is CPU and getattr(gradient._array.base, "nbytes", 0) > 2 * gradient._array.nbytes:
+                gradient, owned = gradient.clone(), self.may_own  # a piece, as from `cat`, would keep the whole alive
             if leaf._hooks:
                 gradient, owned = _run_hooks(leaf._hooks, gradient), False
             if self.needed is not None:
@@ -138,7 +141,7 @@ class _Walk:
 
 
 def _add_into(total: Tensor, gradient: Tensor) -> Tensor:
-    """`total.add_(gradient)`. Nothing else can see `total`, so a native kernel may do it with no more ado."""
+    """`total.add_(gradient)`. Nothing else can see `total`, so a native kernel may do it, and no version is counted."""
     array, other, backend = total._array, gradient._array, total._backend
     matches = array.shape == other.shape and array.dtype == other.dtype and backend is gradient._backend
     add = backend.kernels.get("add") if matches and state.observer is None else None

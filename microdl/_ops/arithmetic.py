@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from microdl._engine import is_tensor, pointwise, relaid, result_type, writes
+from microdl._dtype import HALF_TYPES
+from microdl._engine import is_tensor, pointwise, relaid, result_type, rounded_once, writes
 from microdl._errors import ShapeError
 from microdl._kernels import division
 from microdl._ops.conventions import binary, flat, scalar_may_lead, unary
@@ -99,11 +100,19 @@ _addcdiv = pointwise(
     tensor2=lambda g, tensor1, tensor2, value: -g * value * (tensor1 / tensor2 / tensor2),
     value=lambda g, tensor1, tensor2: g * tensor1 / tensor2,
 )  # fmt: skip
-_lerp = pointwise(
+_lerp = pointwise(  # `start` is whichever of the two it measures from
     "lerp", lambda xp, input, end, start, weight: start + (end - input) * weight,
     input=lambda g, weight: g * -weight, end=lambda g, weight: g * weight, start=lambda g: g,
     weight=lambda g, input, end: g * (end - input),
 )  # fmt: skip
+
+
+def _at_once(op: pointwise, *operands: Any, out: Tensor | None) -> Tensor:
+    """The op. With 16-bit floats its rules too run in float32, or their steps would overflow."""
+    if not (is_tensor(operands[0]) and operands[0].dtype in HALF_TYPES):
+        return op(*operands, out=out)
+    formula = rounded_once(lambda *wide: op(*wide))
+    return formula(*operands) if out is None else writes.write_result(op.name, out, formula, operands, {})
 
 
 def _is_float_tensor(value: Tensor | float) -> bool:
@@ -122,7 +131,7 @@ def add(input: Tensor | float, other: Tensor | float, *, alpha: float = 1, out: 
 def sub(input: Tensor | float, other: Tensor | float, *, alpha: float = 1, out: Tensor | None = None) -> Tensor:
     """input - alpha * other."""
     if alpha != 1 and _is_float_tensor(other):
-        return _add_scaled(input, other, -alpha, out=out)
+        return _add_scaled(input, other, -1.0 * alpha, out=out)
     return minus(input, other if alpha == 1 else other * alpha, out=out)
 
 
@@ -169,17 +178,19 @@ def frac(input: Tensor) -> Tensor:
 @scalar_may_lead("value")
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1, out: Tensor | None = None) -> Tensor:
     """input + value * tensor1 * tensor2."""
-    return _addcmul(input, tensor1, tensor2, value, out=out)
+    if isinstance(value, float) and value.is_integer() and not any(map(_is_float_tensor, (input, tensor1, tensor2))):
+        value = int(value)  # so that integers stay integers
+    return _at_once(_addcmul, input, tensor1, tensor2, value, out=out)
 
 
 @scalar_may_lead("value")
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1, out: Tensor | None = None) -> Tensor:
     """input + value * tensor1 / tensor2."""
-    return _addcdiv(input, tensor1, tensor2, value, out=out)
+    return _at_once(_addcdiv, input, tensor1, tensor2, value, out=out)
 
 
 def lerp(input: Tensor, end: Tensor, weight: Tensor | float, *, out: Tensor | None = None) -> Tensor:
     """The point a fraction `weight` of the way from `input` to `end`."""
-    if not is_tensor(weight) and weight >= 0.5:
-        return _lerp(input, end, end, weight - 1, out=out)  # from the nearer end, so that a weight of 1 is exact
-    return _lerp(input, end, input, weight, out=out)
+    if not is_tensor(weight) and weight >= 0.5:  # from the nearer end, so that a weight of 1 is exact
+        return _at_once(_lerp, input, end, end, weight - 1, out=out)
+    return _at_once(_lerp, input, end, input, weight, out=out)

@@ -7,7 +7,7 @@ import math
 from typing import TYPE_CHECKING, overload
 
 from microdl import _dtype
-from microdl._engine import is_tensor, pointwise, relaid, result_type
+from microdl._engine import is_tensor, pointwise, relaid, result_type, writes
 from microdl._errors import ShapeError
 from microdl._ops.conventions import binary, check_mask, unary
 
@@ -127,6 +127,8 @@ def clamp(
     """Limit each element to [min, max]. Where min > max, max wins."""
     if isinstance(min, (int, float)) and isinstance(max, (int, float)) and min <= max and input.is_floating_point():
         return _clamp(input, min, max, out=out)
+    if min is not None and max is not None and out is not None:  # the first step keeps what the second would overwrite
+        return writes.write_result("clamp", out, clamp, (input, min, max), {})
     if max is not None:
         return clamp_max(input if min is None else clamp_min(input, min), max, out=out)
     if min is None:

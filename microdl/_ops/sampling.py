@@ -124,7 +124,7 @@ def multinomial(
     weights = np.atleast_2d(values_of(input)).astype(np.float64)
     if input.ndim not in (1, 2) or not (np.isfinite(weights) & (weights >= 0)).all() or not weights.any(-1).all():
         raise ShapeError("multinomial needs a vector or matrix of finite weights, none negative and some positive")
-    stream = _stream(generator)
+    stream, weights = _stream(generator), weights / weights.max(1, keepdims=True, initial=0)  # to keep sums in range
     if replacement or num_samples == 1:
         edges, draws = weights.cumsum(1), stream.random((len(weights), num_samples))
         rows = [edge.searchsorted(draw * edge[-1], "right") for edge, draw in zip(edges, draws, strict=True)]

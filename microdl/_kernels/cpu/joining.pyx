@@ -70,8 +70,8 @@ def cat(int axis, tuple lengths, *parts):
 
 
 def cat_backward(g, int axis, tuple lengths, *rest, needs, overwrite):
-    """Views of a g that is ours to give away. Along axis 0, one could become a `.grad` and keep all of g alive."""
-    if not overwrite or axis == 0:
+    """Views of a g that is ours to give away."""
+    if not overwrite:
         return NotImplemented
     cdef Index start = 0
     whole, gradients = (slice(None),) * axis, [None, None]

@@ -325,7 +325,7 @@ cdef class Matmul(Job):
             if self.dot:
                 self.multiply_along(&p, scratch.rows)
                 return
-            pitch = (p.columns + kernels.lanes - 1 & -kernels.lanes) * ITEM
+            pitch = ((p.columns + kernels.lanes - 1) & -kernels.lanes) * ITEM
             if self.reads_in_place(&b, p.columns, pitch):
                 p.b.data, p.b.row_step = b.data, b.row_step
             else:  # where there are later steps, they need every panel again

@@ -71,10 +71,11 @@ cdef double saving(Matrix a, Index rows, Index depth, Index columns) noexcept:
         values = <float*>corner(a, rows * spot // SPOTS, max(depth - SPOT, 0) * (spot * 37 % SPOTS) // SPOTS).data
         for neighbour in range(min(SPOT, depth)):
             nonzeros += values[neighbour] != 0
-    return max((most if forced is None else 2) - <double>nonzeros / (SPOTS * SPOT), 0)
+    most = 2 if forced else most  # more than any share
+    return max(most - <double>nonzeros / (SPOTS * SPOT), 0)
 
 
-cdef struct Block:  # of one share of c
+cdef struct Patch:  # a block of one share of c
     Index row, rows, first_panel, stop_panel
     Index term, stop_term  # the first of this slice, and the end of the share
     Matrix a, c  # in the scratch, where they have a pitch: this slice's a, and the sums of earlier slices
@@ -134,7 +135,7 @@ cdef class Skipping(Job):
 
     cdef void task(self, Py_ssize_t index, char* scratch) noexcept nogil:
         cdef Index share = index // (self.down * self.across), across = index % self.across
-        cdef Block block
+        cdef Patch block
         block.row = index // self.across % self.down * self.block_rows
         block.rows = min(self.block_rows, self.whole.rows - block.row)
         block.first_panel = self.panels * across // self.across
@@ -150,14 +151,14 @@ cdef class Skipping(Job):
         if self.c_pitch:
             self.kernels.copy(&block.c, &c, block.rows, self.column_of(block.stop_panel) - column, False)
 
-    cdef void cut_scratch(self, Block* block, char* scratch) noexcept nogil:
+    cdef void cut_scratch(self, Patch* block, char* scratch) noexcept nogil:
         block.b, block.a = scratch, Matrix(scratch + PIECE * self.widest * ITEM, self.a_pitch, ITEM)
         block.c = Matrix(corner(block.a, block.rows, 0).data, self.c_pitch, ITEM)
         block.piece.sums = <float*>corner(block.c, block.rows, 0).data
         block.terms = <Terms*>(block.piece.sums + block.rows * self.widest)
         block.lines = <Ahead*>(block.terms + block.rows * ceil_div(self.slice_depth, PIECE))
 
-    cdef void add_slice(self, Block* block, Matrix c) noexcept nogil:
+    cdef void add_slice(self, Patch* block, Matrix c) noexcept nogil:
         cdef Index depth = min(self.slice_depth, block.stop_term - block.term), pieces = ceil_div(depth, PIECE)
         cdef Index panel, piece, column
         cdef Matrix b, a = corner(self.whole.a, block.row, block.term)
@@ -180,19 +181,19 @@ cdef class Skipping(Job):
                 block.piece.is_first, block.piece.is_last = piece == 0, piece == pieces - 1
                 self.micro.multiply(&block.piece)
 
-    cdef Ahead* look_ahead(self, const Block* block, Index panel, Index piece, Index pieces) noexcept nogil:
+    cdef Ahead* look_ahead(self, const Patch* block, Index panel, Index piece, Index pieces) noexcept nogil:
         """Lists what a piece should prefetch: the next b, and its share of the next slice's a if that is packed."""
         cdef Index term = block.term + self.slice_depth, depth = min(self.slice_depth, block.stop_term - term)
         cdef Index turn = (panel - block.first_panel) * pieces + piece + 1
         cdef Index turns = (block.stop_panel - block.first_panel) * pieces
         cdef Ahead* lines = block.lines
         cdef Matrix b, a = corner(self.whole.a, block.row, term)
-        term = block.term + turn % pieces * PIECE if turn < turns else term
-        panel = block.first_panel + turn % turns // pieces
-        cdef Index column = self.column_of(panel), columns = self.column_of(panel + 1) - column
-        if term < block.stop_term:
-            b = corner(self.whole.b, term, column)
-            lines = list_lines(lines, b, min(PIECE, block.stop_term - term), columns, 0, 1)
+        cdef Index next_term = block.term + turn % pieces * PIECE if turn < turns else term
+        cdef Index next_panel = block.first_panel + turn % turns // pieces
+        cdef Index column = self.column_of(next_panel), columns = self.column_of(next_panel + 1) - column
+        if next_term < block.stop_term:
+            b = corner(self.whole.b, next_term, column)
+            lines = list_lines(lines, b, min(PIECE, block.stop_term - next_term), columns, 0, 1)
         if self.a_pitch and depth > 0:
             lines = list_lines(lines, a, block.rows, depth, turn - 1, turns)
         return lines
