@@ -157,7 +157,7 @@ def fma_peak():
         subprocess.run(["cc", *flags, HERE / "peak.c", "-o", f"{folder}/peak.so"], check=True)
         measure = ctypes.CDLL(f"{folder}/peak.so").flops_per_second
     measure.restype = ctypes.c_double
-    return max(measure() for _ in range(100))
+    return max(measure() for _ in range(1000))  # some seconds, as a busy host can halve it for a while
 
 
 def hardware():
