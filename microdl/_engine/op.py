@@ -8,6 +8,8 @@ import types
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from microdl._dtype import dtype
 from microdl._engine import forward, writes
 from microdl._engine.call import Call
@@ -151,6 +153,9 @@ class Op:
         return self.finish(call, args, (out,), recording)
 
     def _run_widened(self, call: Call, args: tuple[Any, ...]) -> Any:
+        if self.elementwise and not call.dtype.is_floating_point:  # a comparison, with a number as the type holds it
+            dtype = call.operand_dtype.numpy
+            args = tuple(_rounded(arg, dtype) if isinstance(arg, (int, float)) else arg for arg in args)
         with switched(grad_enabled=False, levels=(), observer=None):
             return self(*map(widen, args)).to(call.dtype)._array
 
@@ -202,6 +207,11 @@ class Op:
             return {place: each.sum_to_size(call.specs[place].shape) for place, each in pulled if each is not None}
 
         return forward.transposed(self.name, vjp, [values[call.arity]], tangents)[0]
+
+
+@np.errstate(over="ignore")
+def _rounded(number: float, dtype: np.dtype[Any]) -> float:
+    return float(np.float64(number).astype(dtype))
 
 
 def _assign(xp: Any, values: Any, *, out: Any) -> None:

@@ -122,7 +122,7 @@ def _is_float_tensor(value: Tensor | float) -> bool:
 @scalar_may_lead("alpha")
 def add(input: Tensor | float, other: Tensor | float, *, alpha: float = 1, out: Tensor | None = None) -> Tensor:
     """input + alpha * other."""
-    if alpha != 1 and _is_float_tensor(other):
+    if alpha != 1 and is_tensor(other) and (other.is_floating_point() or _is_float_tensor(input)):
         return _add_scaled(input, other, alpha, out=out)
     return plus(input, other if alpha == 1 else other * alpha, out=out)
 
@@ -130,7 +130,7 @@ def add(input: Tensor | float, other: Tensor | float, *, alpha: float = 1, out: 
 @scalar_may_lead("alpha")
 def sub(input: Tensor | float, other: Tensor | float, *, alpha: float = 1, out: Tensor | None = None) -> Tensor:
     """input - alpha * other."""
-    if alpha != 1 and _is_float_tensor(other):
+    if alpha != 1 and is_tensor(other) and (other.is_floating_point() or _is_float_tensor(input)):
         return _add_scaled(input, other, -1.0 * alpha, out=out)
     return minus(input, other if alpha == 1 else other * alpha, out=out)
 

@@ -50,3 +50,23 @@ def test_a_gradient_cut_from_a_larger_one_does_not_keep_it_alive(dim):
     microdl.cat([token, rest], dim).square().sum().backward()
     assert cpu.pool_usage().in_use <= before
     assert token.grad.unique().tolist() == [6]
+
+
+@pytest.mark.parametrize("dtype", [microdl.half, microdl.bfloat16])
+def test_a_number_is_compared_as_a_16_bit_tensor_would_hold_it(dtype):
+    x = microdl.tensor([0.3, 0.7], dtype=dtype, requires_grad=True)
+    assert [(x == 0.3).tolist(), (x > 0.3).tolist(), (x <= 0.7).tolist()] == [
+        [True, False],
+        [False, True],
+        [True, True],
+    ]
+    for bounds, slopes in {(0.3, 0.7): [1, 1], (0.7, None): [0, 1], (None, 0.3): [1, 0]}.items():
+        assert microdl.autograd.grad(x.clamp(*bounds).sum(), x)[0].tolist() == slopes
+
+
+@pytest.mark.parametrize(("name", "expected"), [("add", 1.25 + 0.3), ("sub", 1.25 - 0.3)])
+@pytest.mark.parametrize("dtype", [microdl.half, microdl.double])
+def test_scaled_integers_take_the_type_of_the_floats_that_they_join(name, expected, dtype):
+    result = getattr(microdl.full((2,), 1.25, dtype=dtype), name)(microdl.ones(2, dtype=microdl.long), alpha=0.3)
+    assert result.dtype == dtype
+    assert result.tolist() == microdl.full((2,), expected, dtype=dtype).tolist()
