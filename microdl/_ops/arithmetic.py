@@ -100,9 +100,19 @@ _addcdiv = pointwise(
     tensor2=lambda g, tensor1, tensor2, value: -g * value * (tensor1 / tensor2 / tensor2),
     value=lambda g, tensor1, tensor2: g * tensor1 / tensor2,
 )  # fmt: skip
-_lerp = pointwise(  # `start` is whichever of the two it measures from
-    "lerp", lambda xp, input, end, start, weight: start + (end - input) * weight,
-    input=lambda g, weight: g * -weight, end=lambda g, weight: g * weight, start=lambda g: g,
+
+
+def _from_nearer_end(xp: Any, input: Any, end: Any, weight: Any) -> Any:
+    """So that a weight of 1 gives `end` exactly."""
+    gap, is_near = end - input, (weight > -0.5) & (weight < 0.5)
+    if isinstance(is_near, bool):
+        return input + gap * weight if is_near else end + gap * (weight - 1)
+    return xp.where(is_near, input + gap * weight, end + gap * (weight - 1))
+
+
+_lerp = pointwise(
+    "lerp", _from_nearer_end,
+    input=lambda g, weight: g * (1 - weight), end=lambda g, weight: g * weight,
     weight=lambda g, input, end: g * (end - input),
 )  # fmt: skip
 
@@ -191,6 +201,4 @@ def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1
 
 def lerp(input: Tensor, end: Tensor, weight: Tensor | float, *, out: Tensor | None = None) -> Tensor:
     """The point a fraction `weight` of the way from `input` to `end`."""
-    if not is_tensor(weight) and weight >= 0.5:  # from the nearer end, so that a weight of 1 is exact
-        return _at_once(_lerp, input, end, end, weight - 1, out=out)
-    return _at_once(_lerp, input, end, input, weight, out=out)
+    return _at_once(_lerp, input, end, weight, out=out)

@@ -8,6 +8,7 @@ import functools
 import importlib
 import pkgutil
 from collections.abc import Callable
+from typing import Any
 
 from microdl import _ops
 from microdl._engine import OPS
@@ -24,4 +25,13 @@ RECORDS: dict[str, Callable[[], type[Record]]] = {
     **{name: functools.partial(conv_class, *form) for name, form in CONV_NAMES.items()},
 }
 register(**RECORDS)
-FORMER["Pack"] = lambda fields: ("Clone", fields | {"order": "rows"})
+
+
+def _lerp(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """It once had a `start`, the end from which its weight was measured."""
+    start, input = fields.pop("start", fields.get("input")), fields.get("input")
+    is_from_input = getattr(start, "id", start) == getattr(input, "id", input)
+    return "Lerp", fields if is_from_input else fields | {"weight": fields["weight"] + 1}
+
+
+FORMER.update(Lerp=_lerp, Pack=lambda fields: ("Clone", fields | {"order": "rows"}))

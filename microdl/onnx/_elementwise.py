@@ -96,6 +96,10 @@ def _where(condition: Value, x: Value, y: Value) -> Value:
     return condition.where(x, y)
 
 
+def _lerp(x: Value, end: Value, weight: Value) -> Value:
+    return weight("Abs")("Less", 0.5).where(x + (end - x) * weight, end + (end - x) * (weight - 1))
+
+
 FORMS: dict[str, Form] = {
     **{name: node(type) for name, type in _ONE_NODE.items()},
     **{f"logical_{type.lower()}": _logical(type) for type in ("And", "Or", "Xor", "Not")},
@@ -121,7 +125,7 @@ FORMS: dict[str, Form] = {
     "add_scaled": lambda x, y, alpha: x + y * alpha,
     "addcmul": lambda x, first, second, value: x + value * first * second,
     "addcdiv": lambda x, first, second, value: x + value * first / second,
-    "lerp": lambda x, end, start, weight: start + (end - x) * weight,
+    "lerp": _lerp,
     "square": lambda x: x * x,
     "rsqrt": lambda x: x("Sqrt")("Reciprocal"),
     "exp2": lambda x: x.like(2)("Pow", x),

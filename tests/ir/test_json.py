@@ -39,6 +39,12 @@ def test_version_1_with_views_that_copied_is_migrated():
     assert '"Pack"' in text and ir.Graph.from_json(text).run(md.tensor([[[1.0, 2.0]]])).tolist() == [1, 1, 2, 2]
 
 
+def test_a_lerp_that_named_its_nearer_end_is_migrated():
+    """It is `x.lerp(y, 0.25), x.lerp(y, 0.75), x.lerp(y, x)`."""
+    graph = ir.Graph.from_json(Path(__file__).with_name("version2_lerp.json").read_text())
+    assert [each.item() for each in graph.run(md.tensor([2.0]), md.tensor([6.0]))] == [3, 5, 10]
+
+
 def test_version_2_still_runs():
     """It is `x * x.detach()`."""
     x = md.tensor([2.0, 3.0], requires_grad=True)

@@ -92,6 +92,22 @@ def test_a_formula_of_16_bit_floats_rounds_once(code, dtype):
     assert found.dtype is dtype and (found == exact.to(dtype)).float().mean() > 0.96
 
 
+@pytest.mark.parametrize("dtype", [microdl.float32, microdl.float64])
+@pytest.mark.parametrize("weight", [0.25, 0.75, [0.25], [0.75]])
+def test_lerp_passes_an_infinite_gradient_to_both_ends(weight, dtype):
+    start, end = (microdl.tensor([each], dtype=dtype, requires_grad=True) for each in (1.0, 2.0))
+    weight = microdl.tensor(weight, dtype=dtype) if isinstance(weight, list) else weight
+    start.lerp(end, weight).backward(microdl.tensor([math.inf]))
+    assert start.grad.item() == end.grad.item() == math.inf
+
+
+@pytest.mark.parametrize("dtype", [microdl.float32, microdl.float64])
+def test_lerp_reaches_each_end_exactly(dtype):
+    start, end = microdl.tensor([[1e20, 0.1], [0.1, 1e20]], dtype=dtype)
+    assert start.lerp(end, microdl.tensor([1, 0], dtype=dtype)).equal(microdl.stack([end[0], start[1]]))
+    assert start.lerp(end, 1).equal(end) and start.lerp(end, 0).equal(start)
+
+
 def test_a_sparse_tensor_has_the_dense_methods_that_write_nothing():
     sparse = microdl.eye(2).to_sparse()
     assert sparse.sum(0).tolist() == [1, 1] and not hasattr(sparse, "add_")

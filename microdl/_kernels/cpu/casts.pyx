@@ -5,7 +5,7 @@ cimport numpy as cnp
 
 from microdl._kernels.cpu.pool cimport empty
 from microdl._kernels.cpu.runtime cimport Job, ceil_div, isa, keep_denormals, threads_for
-from microdl._kernels.cpu.walk cimport Index, by_name
+from microdl._kernels.cpu.walk cimport PIXELS, Index, by_name, has_order
 
 cnp.import_array()
 
@@ -62,8 +62,8 @@ def cast(cnp.ndarray x not None, dtype):
     place = PLACES.get((x.dtype.type.__name__, dtype.numpy.type.__name__))
     if place is None or not cnp.PyArray_ISBEHAVED_RO(x):
         return NotImplemented
-    cdef bint is_last = not x.flags.c_contiguous
-    if is_last and (x.ndim < 3 or not x.transpose(0, *range(2, x.ndim), 1).flags.c_contiguous):
+    cdef bint is_last = not cnp.PyArray_IS_C_CONTIGUOUS(x)
+    if is_last and not has_order(x, PIXELS, True):
         return NotImplemented
     cdef Converting job = Converting()
     job.convert = cast_kernels(isa()).casts[<int>place].convert

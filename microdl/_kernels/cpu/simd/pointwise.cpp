@@ -181,7 +181,12 @@ INLINE Floats error_function(Floats x) {
 BLEND(add_scaled, get(1) + get(3) * get(2))
 BLEND(addcmul, get(1) + get(4) * get(2) * get(3))
 BLEND(addcdiv, get(1) + get(4) * get(2) / get(3))
-BLEND(lerp, get(3) + (get(2) - get(1)) * get(4))
+
+INLINE Floats between(Floats start, Floats end, Floats weight) {
+    const Ints is_near = abs(weight) < 0.5f;
+    return (is_near ? start : end) + (end - start) * (is_near ? weight : weight - 1);
+}
+BLEND(lerp, between(get(1), get(2), get(3)))
 
 // Arithmetic keeps denormals, as NumPy's does. The smooth activations would make many, and need none.
 constexpr bool KEEP = true, FLUSH = false;
@@ -190,7 +195,7 @@ constexpr bool KEEP = true, FLUSH = false;
 constexpr Map MAPS[] = {
     ONE(add, 2), ONE(sub, 2), ONE(mul, 2), ONE(div, 2), ONE(maximum, 2), ONE(minimum, 2), ONE(neg, 1), ONE(sign, 1),
     ONE(cube, 1), ONE(clamp_min_backward, 2), ONE(clamp_max_backward, 2), ONE(elu_inplace_backward, 2),
-    ONE(prelu, 2), ONE(prelu_slope, 2), ONE(add_scaled, 3), ONE(addcmul, 4), ONE(addcdiv, 4), ONE(lerp, 4),
+    ONE(prelu, 2), ONE(prelu_slope, 2), ONE(add_scaled, 3), ONE(addcmul, 4), ONE(addcdiv, 4), ONE(lerp, 3),
     ONE(floor, 1), ONE(ceil, 1), ONE(trunc, 1), ONE(nearest, 1), BOTH(clamp, 1, KEEP),
     {"pow", 2, 8, KEEP, pow}, BOTH(sin, 4, KEEP), BOTH(cos, 4, KEEP), BOTH(huber, 1, KEEP),
     {"remainder", 2, 4, KEEP, remainder}, {"atan2", 2, 4, KEEP, atan2}, BOTH(atan, 4, KEEP), BOTH(erf, 4, KEEP),
