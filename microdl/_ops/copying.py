@@ -135,7 +135,7 @@ def clone(input: Tensor, *, memory_format: memory_format = preserve_format) -> T
 
 
 def packed_copy(input: Tensor) -> Tensor:
-    """A contiguous copy, whose array is so too."""
+    """A contiguous copy, whose array suits a `view`."""
     return _clone(input, "rows")
 
 

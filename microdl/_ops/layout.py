@@ -55,7 +55,14 @@ def _overlay_kernel(
     return whole.copy("C") if overlaps(input.shape, within) else whole
 
 
+def _is_whole(input: Shape, within: Strides, shape: Shape, strides: Strides, shift: int) -> bool:
+    """Whether the window is just the input. Then no gradient need be put in the order of its strides."""
+    return shape == input and not shift and agree(shape, within, strides) and not overlaps(shape, within)
+
+
 def _window_rule(g: Tensor, source: Spec, within: Strides, strides: Strides, shift: int) -> Tensor:
+    if _is_whole(source.shape, within, g._array.shape, strides, shift):
+        return g
     zeros = g.new_zeros(()).expand(source.shape)
     spread = overlay(zeros, g, within, strides, shift, True)
     if overlaps(source.shape, within):  # elements in one place share its gradient
@@ -64,11 +71,16 @@ def _window_rule(g: Tensor, source: Spec, within: Strides, strides: Strides, shi
 
 
 def _covered_rule(g: Tensor, source: Spec, within: Strides, strides: Strides, shift: int) -> Tensor:
-    return window(g, within, source.shape, strides, shift)
+    where = within, source.shape, strides, shift
+    return g if _is_whole(g._array.shape, *where) else window(g, *where)
 
 
 def _uncovered_rule(g: Tensor, specs: Any, within: Strides, strides: Strides, shift: int, adds: bool) -> Tensor:
-    return g if adds else overlay(g, g.new_zeros(()).expand(specs[1].shape), within, strides, shift, False)
+    if adds:
+        return g
+    zeros = g.new_zeros(()).expand(specs[1].shape)
+    is_covered = _is_whole(g._array.shape, within, specs[1].shape, strides, shift)
+    return zeros if is_covered else overlay(g, zeros, within, strides, shift, False)
 
 
 def _without_shift(option: Any) -> Any:

@@ -272,10 +272,10 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = _DISTANCE_
         return norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
     # |a|² + |b|² - 2 a·b takes no memory for the differences, but its terms cancel, so it needs a wider type.
     left, right = (_floats("cdist", each.to(dtype)).double() for each in (x1, x2))
-    lengths = left.square().sum(-1, True) + right.square().sum(-1, True).mT
-    squares = lengths - 2 * left @ right.mT
-    is_zero = squares - _CANCELLATION * lengths <= 0  # so that equal rows are exactly 0 apart
-    return squares.masked_fill(is_zero, 0).sqrt().to(dtype)
+    # The lengths join the one product, a little short, so that equal rows are exactly 0 apart.
+    near, far = ((1 - _CANCELLATION) * each.square().sum(-1, True) for each in (left, right))
+    left, right = cat([-2 * left, near, near.new_ones(near.shape)], -1), cat([right, far.new_ones(far.shape), far], -1)
+    return (left @ right.mT).float().relu().sqrt().to(dtype)
 
 
 def euclidean_distance(input: Tensor, other: Tensor, dim: int) -> Tensor:

@@ -87,7 +87,7 @@ def _scatter_kernel(xp: Any, input: Array, source: Array, bounds: Bounds, *, out
 take_slice = ViewOp(
     "slice", lambda xp, input, bounds: input[_subscript(bounds)], _slice_shape,
     strides=_slice_strides, shift=_slice_shift, outline=_outline, defers=lambda input, result: True,
-    input=lambda g, source, bounds: embed(g, source.shape, bounds),
+    input=lambda g, source, bounds: g if g._array.shape == source.shape else embed(g, source.shape, bounds),
 )  # fmt: skip
 embed = linear("embed", _embed_kernel, _embed_shape, input=lambda g, bounds: take_slice(g, bounds))
 slice_scatter = linear(

@@ -51,6 +51,14 @@ def test_functions_of_one_number_keep_their_relative_accuracy(isa, name, functio
         assert_close(KERNELS[name](x), function(x.astype(float)))
 
 
+def test_erfinv_is_accurate_from_zero_to_its_poles(isa):
+    rng = np.random.default_rng(0)
+    near_one = (1 - 10 ** rng.uniform(-8, 0, 20_000)).astype(np.float32)
+    x = np.concatenate([spread(rng, (-40, 0)), spread(rng, (-1, 0)), near_one, -near_one])
+    x = x[~(abs(x) > 1) | np.isin(x, EDGES)]  # SciPy is slow to refuse
+    np.testing.assert_allclose(KERNELS["erfinv"](x), special.erfinv(x.astype(float)), rtol=4e-7, atol=3e-45)
+
+
 @pytest.mark.parametrize(("name", "function"), [("atan2", np.arctan2), ("remainder", np.remainder)])
 @pytest.mark.parametrize("decades", [(-40, 37), (-5, 5), (0, 0.5)])
 def test_functions_of_two_numbers_agree_with_float64(isa, name, function, decades):

@@ -1,8 +1,11 @@
 """Running sums, sorting and scattering along an axis, against NumPy in float64."""
 
+import itertools
+
 import numpy as np
 import pytest
 
+import microdl
 from microdl._kernels.cpu import KERNELS
 
 SHAPES = [((1,), 0), ((3000,), 0), ((70, 300), 0), ((70, 300), 1), ((3, 90, 5, 60), 1), ((40, 2, 9), 2)]
@@ -44,9 +47,22 @@ def test_scatter_add(shape, axis, slots):
 
 
 @pytest.mark.parametrize("name", ["argmax", "argmin"])
-@pytest.mark.parametrize(("shape", "axis"), [((70, 300), 0), ((3, 4, 5, 600), 1), ((40, 1, 9), 1)])
-def test_a_search_finds_the_first_nan_or_the_first_extreme(name, shape, axis):
+@pytest.mark.parametrize(("shape", "axis"), [((70, 300), 0), ((3, 4, 5, 600), 1), ((40, 2, 9), 1)])
+def test_a_search_finds_the_first_nan_or_the_first_extreme(isa, name, shape, axis):
     values = np.array([0, -0.0, 1e-45, -1e-45, 1, -1, np.inf, -np.inf, np.nan], np.float32)
     for count in (4, 8, 9):
         x = np.random.default_rng(0).choice(values[:count], shape)
         assert np.array_equal(KERNELS[name](x, axis), getattr(x, name)(axis, keepdims=True))
+        assert np.array_equal(KERNELS[name](x.T, x.ndim - 1 - axis).T, getattr(x, name)(axis, keepdims=True))
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(4))))
+def test_sums_extremes_and_slices_in_any_order_of_memory(order):
+    x = np.random.default_rng(0).standard_normal((9, 16, 11, 13), np.float32).transpose(order)
+    for count in (1, 2, 3):
+        for axes in itertools.combinations(range(4), count):
+            np.testing.assert_allclose(microdl.from_numpy(x).sum(axes), x.sum(axes, np.float64), atol=3e-5)
+            assert np.array_equal(microdl.from_numpy(x).amax(axes), x.max(axes))
+    for axis, index in itertools.product(range(4), (np.arange(40) % 17 - 8, np.array([[0, 3], [8, 3]]))):
+        found = microdl.from_numpy(x)[(slice(None),) * axis + (microdl.tensor(index),)]
+        assert np.array_equal(found, x.take(index, axis))

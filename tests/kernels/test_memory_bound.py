@@ -52,9 +52,13 @@ CALLS = {
     "roots": (lambda x: (y := x * x + 0.1).sqrt() + y.rsqrt() + y.reciprocal() + y.log() + y**0.5 - y**-1, None),
     "powers": (lambda x: x.exp() + x**2 + x**1, None),
     "extremes": (lambda x, y: x.maximum(y) * x.minimum(y[:1]) + x.clamp(min=y), lambda s: [s]),
+    "amax": (lambda x: sum(x.amax(axes, True) - 2 * x.amin(axes, True) for axes in (1, 3, (2, 3), (1, 3))), None),
     "norms": (lambda x: x.norm() * 0.1 + x.norm(dim=1, keepdim=True) + x.norm(dim=(2, 3), keepdim=True), None),
     "slices": (lambda x: x[1:, :, ::2] + x[:-1, -1:, ::2, 1:2], None),
     "indexing": (lambda x: x[[1, 1, -1]][:, :, microdl.tensor([[0, 2], [2, -1]])], None),
+    "many indices": (lambda x: x[:, :, (many := microdl.arange(300) % 7 % 4 - 2)].sum(3) * x[:, :, 0, many % 3], None),
+    "whole slice": (lambda x, y: (z := x * 2)[:, : x.size(1)].add_(y).relu_() * z, lambda s: [s]),
+    "unfold": (lambda x: F.unfold(x, 3, padding=(2, 3)), None),
     "blends": (lambda x, y, z: x.add(y, alpha=0.3).addcmul_(y, z, value=2).addcdiv(x, z * z + 1), lambda s: [s, s[3:]]),
     "lerp": (lambda x, y, z: (x * 1).lerp_(y, 0.9).lerp(x, 0.2).lerp_(y, z).sub_(x, alpha=2), lambda s: [s, s[2:]]),
     "rounding": (lambda x: x.floor() + 2 * x.ceil() + 4 * x.trunc() + 8 * x.round() + x, None),
@@ -215,6 +219,35 @@ def test_a_transposing_copy_of_any_small_size_writes_its_window_alone(isa):
         walk.assign(actual[window], source)
         expected[window] = source
         assert np.array_equal(actual, expected), (rows, columns)
+
+
+@pytest.mark.parametrize("pixels", [3, 16, 45, 3001])
+def test_three_colours_are_interleaved_and_parted(isa, pixels):
+    planes = np.random.default_rng(0).standard_normal((2, 3, pixels), np.float32)
+    interleaved = walk.clone(planes, "pixels")
+    assert np.moveaxis(interleaved, 1, 2).flags.c_contiguous and np.array_equal(interleaved, planes)
+    assert np.array_equal(walk.clone(interleaved, "rows"), planes)
+
+
+@pytest.mark.parametrize("odd", [np.nan, np.inf, -np.inf, 1e-41, -1e-41])
+def test_an_extreme_is_found_in_any_lane(isa, odd):
+    values = np.diag(np.full(37, odd, np.float32))
+    for axis in (0, 1):
+        np.testing.assert_array_equal(microdl.tensor(values).amax(axis).numpy(), values.max(axis))
+        np.testing.assert_array_equal(microdl.tensor(values).amin(axis).numpy(), values.min(axis))
+
+
+@pytest.mark.parametrize("groups", [2, 3])
+def test_a_channel_shuffle_stays_channels_last_both_ways(groups):
+    values = np.random.default_rng(0).standard_normal((5, 42, 13, 14), np.float32)
+    x, upstream = (F.avg_pool2d(microdl.tensor(values), 1) for _ in range(2))
+    before = walk.reordered_elements()
+    result = x.requires_grad_().view(5, groups, -1, 13, 14).transpose(1, 2).contiguous().view(x.shape)
+    (gradient,) = microdl.autograd.grad(result, x, upstream)
+    F.avg_pool2d(result, 1), F.avg_pool2d(gradient, 1)
+    assert walk.reordered_elements() == before
+    sources = np.arange(42).reshape(groups, -1).T.ravel()
+    assert np.array_equal(result.detach(), values[:, sources]) and np.array_equal(gradient[:, sources], values)
 
 
 def test_arithmetic_keeps_denormals(isa):

@@ -17,9 +17,9 @@ def passes(image, grid, upstream, dtype, *options):
 @pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
 @pytest.mark.parametrize("padding_mode", ["zeros", "border", "reflection"])
 @pytest.mark.parametrize("align_corners", [False, True])
-@pytest.mark.parametrize("shape", [(2, 3, 5, 9), (3, 4, 1, 2), (1, 1, 3, 2, 4)])
-def test_the_result_and_both_gradients(mode, padding_mode, align_corners, shape):
-    rng, points = np.random.default_rng(0), (4, 3, 6)[: len(shape) - 2]
+@pytest.mark.parametrize("shape", [(2, 3, 5, 9), (3, 4, 1, 2), (2, 19, 3, 3), (1, 1, 3, 2, 4)])
+def test_the_result_and_both_gradients(isa, mode, padding_mode, align_corners, shape):
+    rng, points = np.random.default_rng(0), (4, 5, 6)[: len(shape) - 2]
     image, upstream = rng.standard_normal(shape), rng.standard_normal((*shape[:2], *points))
     grid = rng.uniform(-4, 4, (shape[0], *points, len(points))).astype(np.float32)
     grid[:, 0] /= 4
@@ -34,7 +34,7 @@ def test_the_result_and_both_gradients(mode, padding_mode, align_corners, shape)
 
 @pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
 @pytest.mark.parametrize("padding_mode", ["zeros", "border", "reflection"])
-def test_a_wild_point_touches_no_other(mode, padding_mode):
+def test_a_wild_point_touches_no_other(isa, mode, padding_mode):
     grid = np.zeros((1, 1, 6, 2))
     grid[0, 0, 1:, 0] = np.nan, np.inf, -np.inf, 1e30, -3e9
     result, _, grid_grad = passes(
@@ -43,6 +43,15 @@ def test_a_wild_point_touches_no_other(mode, padding_mode):
     assert (result[..., 0] == 1).all()
     assert not grid_grad[0, 0, 0].any()
     assert np.isnan(result[..., 1]).all() or mode == "nearest"
+
+
+def test_each_image_keeps_its_own_points_across_tasks():
+    rng = np.random.default_rng(0)
+    image, upstream = rng.standard_normal((3, 2, 4, 4)), rng.standard_normal((3, 2, 50, 50))
+    grid = rng.uniform(-1, 1, (3, 50, 50, 2)).astype(np.float32)
+    actual, expected = (passes(image, grid, upstream, dtype) for dtype in (microdl.float32, microdl.float64))
+    for found, wanted in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(found, wanted, atol=1e-4)
 
 
 def test_a_pixel_that_a_million_points_read_has_an_accurate_gradient():

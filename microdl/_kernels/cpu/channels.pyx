@@ -10,8 +10,10 @@ from libc.string cimport memcpy, memset
 from microdl._kernels.cpu.pool cimport take
 from microdl._kernels.cpu.runtime cimport Job, ceil_div, isa, round_up, threads_for
 from microdl._kernels.cpu.walk cimport (
-    ITEM, PIXELS, ROWS, Index, by_name, dense, empty_floats, floats, is_floats, is_writable, orders_of,
+    ITEM, ROWS, Index, Reduction, by_name, dense, empty_floats, floats, is_floats, is_writable, outermost_first,
 )
+
+import numpy as np
 
 from microdl._kernels.cpu.matrices import matmul
 from microdl._kernels.cpu.pointwise import KERNELS as POINTWISE
@@ -93,46 +95,47 @@ cdef class Passes(Job):
 
 def sum(x, tuple axes, bint keepdim, factor=None):
     """The sum of x, or of x times a `factor` of its shape, over axes that are neighbours in memory."""
-    if not is_floats(x) or not orders_of(x):
-        return NotImplemented
-    cdef cnp.ndarray array = x
-    cdef int axis, order = ROWS if orders_of(x) & ROWS else PIXELS
-    cdef Index sample, channel, samples = 1, pixels = 1, channels = 1
-    for axis in range(array.ndim) if order == ROWS else (0, *range(2, array.ndim), 1):
-        if array.shape[axis] == 1:
-            continue
-        if array.strides[axis] == 0 or (axis in axes and channels > 1):
-            return NotImplemented
-        if axis in axes:
-            pixels *= array.shape[axis]
-        elif pixels > 1:
-            channels *= array.shape[axis]
-        else:
-            samples *= array.shape[axis]
+    cdef Reduction lines = Reduction.of(x, axes)
+    if lines is None:
+        return sum_apart(x, axes, keepdim, factor) if len(axes) > 1 and is_floats(x) else NotImplemented
+    cdef Index sample, channel, samples = lines.samples, pixels = lines.pixels, channels = lines.channels
     cdef bint brief = samples > 1 and pixels * channels < 8 * PERIOD  # too little for a task
     cdef bint few = 1 < pixels < 8 and factor is None and samples * channels >= 32 * PERIOD  # as after `repeat`
     if not few and (pixels < 8 or (brief and channels > 1)):
         return NotImplemented
 
-    shape = [1 if axis in axes else array.shape[axis] for axis in range(array.ndim)]
-    cdef cnp.ndarray result = empty_floats(shape, order), other = None if factor is None else dense(factor, order)
+    cdef cnp.ndarray terms = lines.lines_of(x), other = None if factor is None else lines.lines_of(factor)
+    cdef cnp.ndarray total = empty_floats((samples, channels), ROWS)
     cdef Passes passes = Passes.__new__(Passes)
-    array = dense(array, order)
     if few:
-        terms, total = array.ravel("K").reshape(samples, pixels, channels), result.ravel("K").reshape(samples, channels)
         for pixel in range(1, pixels):
             if POINTWISE["add"](total if pixel > 1 else terms[:, 0], terms[:, pixel], out=total) is NotImplemented:
                 return NotImplemented
     elif brief:
-        sum_rows(array, other, result)
+        sum_rows(terms, other, total)
     else:
-        passes.prepare(array, samples, channels)
+        passes.prepare(terms, samples, channels)
         passes.stretch.g = floats(other)
         passes.run(passes.kernels.total if factor is None else passes.kernels.gates[0].gradient_sums, None)
         for sample in range(samples):
             for channel in range(channels):
-                floats(result)[sample * channels + channel] = passes.sums(sample, factor is not None)[channel]
-    return result if keepdim else result.squeeze(axes)
+                floats(total)[sample * channels + channel] = passes.sums(sample, factor is not None)[channel]
+    return lines.result_from(total) if keepdim else lines.result_from(total).squeeze(axes)
+
+
+cdef sum_apart(x, tuple axes, bint keepdim, factor):
+    """Over axes that are not neighbours: first the innermost run of them, which leaves little for NumPy."""
+    inner = []
+    for axis in reversed(outermost_first(x.strides)):
+        if axis in axes:
+            inner.append(axis)
+        elif inner and x.shape[axis] > 1:
+            break
+    summed = sum(x, tuple(inner), True, factor) if len(inner) < len(axes) else NotImplemented
+    if summed is NotImplemented:
+        return NotImplemented
+    with np.errstate(all="ignore"):
+        return summed.sum(axes, np.float64, keepdims=keepdim).astype(np.float32)
 
 
 def sum_to_size_of(small, x, factor):

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from microdl._kernels.cpu import channels, pointwise
+from microdl._kernels.cpu import channels, pointwise, scatter, walk
 from microdl._kernels.cpu.pool import empty
-from microdl._kernels.cpu.walk import assign, clone, empty_in_order
+from microdl._kernels.cpu.walk import assign, empty_in_order
 
 _POWERS = {2: "square", 3: "cube", -1: "reciprocal", 0.5: "sqrt", -0.5: "rsqrt"}
 
@@ -26,7 +26,9 @@ def round(x: Any, decimals: int, *, out: np.ndarray | None = None) -> Any:
 
 
 def norm(x: np.ndarray, axes: tuple[int, ...], keepdim: bool, order: float) -> Any:
-    """The Euclidean norm, without storing the squares."""
+    """The sum of sizes, or the Euclidean norm without storing the squares."""
+    if order == 1:
+        return channels.KERNELS["sum"](pointwise.KERNELS["abs"](x), axes, keepdim)
     squares = channels.KERNELS["sum"](x, axes, keepdim, x) if order == 2 else NotImplemented
     if squares is NotImplemented or not 1e-30 < squares.max() < np.inf:  # past float32, or flushed to zero
         return NotImplemented
@@ -48,8 +50,19 @@ def embed(x: np.ndarray, shape: tuple[int, ...], bounds: tuple[Any, ...]) -> Any
     return result
 
 
+def clone(x: np.ndarray, order: str) -> Any:
+    """A channel shuffle, (N, A, B, H, W) that lies as (N, H, W, B, A), stays channels-last for the next convolution."""
+    if order == "rows" and x.ndim == 5 and min(x.shape[1:]) > 1 and x.transpose(0, 3, 4, 2, 1).flags.c_contiguous:
+        batch, first, second, *space = x.shape
+        table = np.arange(first * second).reshape(second, first).T
+        shuffled = scatter.KERNELS["take"](x.transpose(0, 3, 4, 2, 1).reshape(batch, *space, -1), 3, False, table)
+        if shuffled is not NotImplemented:
+            return shuffled.transpose(0, 3, 4, 1, 2)
+    return walk.clone(x, order)
+
+
 def flip(x: np.ndarray, axes: tuple[int, ...]) -> Any:
-    return clone(np.flip(x, axes), "kept")
+    return walk.clone(np.flip(x, axes), "kept")
 
 
 def prelu_backward(g: np.ndarray, x: np.ndarray, slopes: np.ndarray, result: None, **how: Any) -> Any:
@@ -63,4 +76,4 @@ def prelu_backward(g: np.ndarray, x: np.ndarray, slopes: np.ndarray, result: Non
     return x_grad if x_grad is NotImplemented else (x_grad, summed)
 
 
-KERNELS = {kernel.__name__: kernel for kernel in (pow, round, norm, embed, flip, prelu_backward)}
+KERNELS = {kernel.__name__: kernel for kernel in (pow, round, norm, embed, clone, flip, prelu_backward)}

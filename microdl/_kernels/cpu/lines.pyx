@@ -1,4 +1,4 @@
-"""Running sums, searching, sorting and scattering along one axis of a float32 array.
+"""Running sums, extremes, searching, sorting and scattering along one axis of a float32 array.
 
 It is seen as (planes, length, columns), and a line is one column of one plane. No two tasks share a line.
 """
@@ -10,8 +10,8 @@ from libc.string cimport memset
 from libcpp.algorithm cimport nth_element, partial_sort, sort
 
 from microdl._kernels.cpu.pool cimport empty
-from microdl._kernels.cpu.runtime cimport Job, ceil_div, keep_denormals, threads_for
-from microdl._kernels.cpu.walk cimport ROWS, Index, by_name, dense, empty_floats, floats, is_floats
+from microdl._kernels.cpu.runtime cimport Job, ceil_div, isa, keep_denormals, threads_for
+from microdl._kernels.cpu.walk cimport ROWS, Index, Reduction, by_name, dense, empty_floats, floats, is_floats
 
 import math
 from functools import partial
@@ -21,6 +21,15 @@ import numpy as np
 from microdl._kernels.cpu.walk import clone
 
 cnp.import_array()
+
+
+cdef extern from "simd/lines.h" nogil:
+    struct LineKernels:
+        float (*along)(const float*, Index length, float sign) noexcept nogil
+        void (*across)(const float*, int length, Index step, Index lines, float sign, float*, int*) noexcept nogil
+
+    const LineKernels* line_kernels(int isa)
+
 
 cdef enum:
     COLUMNS = 256  # in a strip
@@ -141,35 +150,47 @@ def argsort(x, int axis, bint descending):
 cdef class Searching(Lines):
     """Finds each line's first NaN, or else its first largest element. With a `sign` of -1, the smallest."""
 
-    cdef int64_t* result
+    cdef float* values
+    cdef int64_t* positions  # or null
     cdef float sign
+
+    cdef cnp.ndarray find(self, Reduction lines, x, float sign, bint for_positions):
+        cdef cnp.ndarray values = empty_floats((lines.samples, lines.channels), ROWS), found = values
+        if for_positions:
+            found = empty((lines.samples, lines.channels), np.int64)
+            self.positions = <int64_t*>found.data
+        self.values, self.sign = floats(values), sign
+        self.run(lines.lines_of(x), 1, 1, 0)
+        return lines.result_from(found)
 
     cdef void strip(self, Index plane, Index column, Index width, char* scratch) noexcept nogil:
         cdef const float* source = <float*>self.source.data + self.start(plane, self.length, column)
-        cdef int64_t* result = self.result + self.start(plane, 1, column)
-        cdef float value, sign = self.sign
-        cdef float[COLUMNS] best
-        cdef Index step, line
+        cdef Index line, first = self.start(plane, 1, column)
+        cdef int[COLUMNS] positions
         keep_denormals()
-        for line in range(width):
-            best[line], result[line] = sign * source[line], 0
-        for step in range(1, self.length):
-            source += self.columns
-            for line in range(width):
-                value = sign * source[line]
-                if not value <= best[line] and best[line] == best[line]:
-                    best[line], result[line] = value, step
+        if self.columns == 1:
+            self.values[first] = line_kernels(isa()).along(source, self.length, self.sign)
+            return
+        line_kernels(isa()).across(source, self.length, self.columns, width, self.sign, self.values + first, positions)
+        for line in range(width if self.positions else 0):
+            self.positions[first + line] = positions[line]
+
+
+def extremes(float sign, x, tuple axes, bint keepdim):
+    """`amax` over axes that are neighbours in memory. NumPy is quick for a single line."""
+    cdef Reduction lines = Reduction.of(x, axes)
+    if lines is None or lines.samples == lines.channels == 1 or lines.pixels >= 1 << 31:
+        return NotImplemented
+    result = Searching().find(lines, x, sign, False)
+    return result if keepdim else result.squeeze(axes)
 
 
 def search(float sign, x, int axis):
-    """NumPy is quick along the innermost axis, but for any other it first transposes the whole array."""
-    if not has_lines(x, axis) or not x.flags.c_contiguous or x.strides[axis] < 32:
+    """`argmax`. NumPy is quick along the innermost axis, but for any other it first transposes the whole array."""
+    cdef Reduction lines = Reduction.of(x, (axis,))
+    if lines is None or lines.channels == 1 or lines.pixels >= 1 << 31:
         return NotImplemented
-    cdef cnp.ndarray result = empty((*x.shape[:axis], 1, *x.shape[axis + 1:]), np.dtype(np.int64))
-    cdef Searching job = Searching()
-    job.result, job.sign = <int64_t*>result.data, sign
-    job.run(x, axis, 3, 0)
-    return result
+    return Searching().find(lines, x, sign, True)
 
 
 @cython.final
@@ -216,4 +237,5 @@ def scatter_add(x, values, int axis, bint wraps, index):
 
 
 KERNELS = by_name((cumsum, topk, argsort, scatter_add))
+KERNELS |= {"amax": partial(extremes, 1), "amin": partial(extremes, -1)}
 KERNELS |= {"argmax": partial(search, 1), "argmin": partial(search, -1)}

@@ -29,25 +29,30 @@ cdef extern from "simd/pointwise.h" nogil:
 
 
 cdef cnp.ndarray result_for(tuple inputs, out):
-    """Where the result goes: `out`, or a new array in the inputs' order of memory. None if they do not suit."""
+    """Where the result goes: `out`, or a new array in the largest inputs' order of memory. None if they do not suit."""
     cdef Index[MAX_AXES] sizes  # from the last axis back
     cdef int depth, rank = 0, orders = ROWS | PIXELS
+    cdef Index most = 0
     cdef cnp.ndarray array
-    odd = None  # an input that lies in neither order, as attention's heads do
+    odd = None  # one that lies in neither order, as attention's heads do
     for operand in inputs:
         if isinstance(operand, cnp.ndarray):
             if not is_floats(operand):
                 return None
-            array, odd = operand, operand if odd is None and not orders_of(operand) else odd
+            array = operand
             for depth in range(array.ndim):
                 sizes[depth] = max(sizes[depth] if depth < rank else 1, array.shape[array.ndim - 1 - depth])
             rank = max(rank, array.ndim)
-            orders &= orders_of(array) if array.ndim > 2 else orders
+            most = max(most, cnp.PyArray_SIZE(array))
     if out is not None:
         return out if is_writable(out) else None
+    for operand in inputs:
+        if isinstance(operand, cnp.ndarray) and cnp.PyArray_SIZE(operand) == most:
+            odd = operand if odd is None and not orders_of(operand) else odd
+            orders &= orders_of(operand) if cnp.PyArray_NDIM(operand) > 2 else orders
     shape = [sizes[rank - 1 - depth] for depth in range(rank)]
-    if odd is not None:
-        return empty_in_order(shape, odd.strides) if odd.shape == tuple(shape) else None
+    if odd is not None and odd.shape == tuple(shape):
+        return empty_in_order(shape, odd.strides)
     return empty_floats(shape, ROWS if orders & ROWS else PIXELS)
 
 

@@ -1,10 +1,13 @@
-"""Adding float32 slices at given positions, which is the gradient of indexing."""
+"""Reading float32 slices at given positions, and adding into them: indexing and its gradient."""
 
 cimport cython
 cimport numpy as cnp
+from libc.string cimport memcpy
 
 from microdl._kernels.cpu.runtime cimport Job, ceil_div, threads_for
-from microdl._kernels.cpu.walk cimport ROWS, Index, by_name, dense, floats, is_floats
+from microdl._kernels.cpu.walk cimport (
+    ROWS, Index, by_name, dense, empty_floats, floats, in_order, is_floats, outermost_first,
+)
 
 import math
 
@@ -15,7 +18,32 @@ from microdl._kernels.cpu.walk import clone
 cnp.import_array()
 
 cdef Index COLUMNS = 1024  # in a task
+cdef Index TAKEN = 1 << 15  # elements in a task that reads
 cdef Index CROWD = 64  # a slot that gets more rows than this would drift in float32
+
+
+@cython.final
+cdef class Take(Job):
+    """result[plane, row, column] = x[plane, slots[row], column]."""
+
+    cdef float* result
+    cdef const float* x
+    cdef const Index* slots
+    cdef Index planes, slot_count, rows, columns, band  # a task has a band of rows, counted through all the planes
+
+    cdef void task(self, Py_ssize_t index, char* scratch) noexcept nogil:
+        cdef Index row, plane, rows = self.rows, columns = self.columns, first = index * self.band
+        cdef Index stop = min(first + self.band, self.planes * rows)
+        cdef const Index* slots = self.slots
+        cdef const float* x
+        cdef float* result
+        for plane in range(first // rows, ceil_div(stop, rows)):
+            x, result = self.x + plane * self.slot_count * columns, self.result + plane * rows * columns
+            for row in range(max(first - plane * rows, 0), min(stop - plane * rows, rows)):
+                if columns == 1:
+                    result[row] = x[slots[row]]
+                else:
+                    memcpy(result + row * columns, x + slots[row] * columns, columns * sizeof(float))
 
 
 @cython.final
@@ -53,16 +81,42 @@ cdef inline void add(cython.floating* sums, const float* values, Index count) no
         sums[column] += values[column]
 
 
+cdef slots_of(tuple sizes, bint wraps, tuple indices):
+    """The positions that the indices name, counted through axes of these sizes. None if one is out of range."""
+    for index, size in zip(indices, sizes):
+        if not index.size or index.min() < -size * wraps or index.max() >= size:
+            return None  # the generic form says which
+    return np.ravel_multi_index(indices, sizes, "wrap")
+
+
+def take(x, int axis, bint wraps, *indices):
+    """The slices that the indices name, along the axes from `axis` on. NumPy is quick only along the first."""
+    if not (is_floats(x) and indices) or x.size < TAKEN // 2:
+        return NotImplemented
+    if not x.flags.c_contiguous:
+        order = outermost_first(x.strides)
+        if len(indices) > 1 or indices[0].ndim != 1 or not x.transpose(order).flags.c_contiguous:
+            return NotImplemented
+        taken = take(x.transpose(order), order.index(axis), wraps, *indices)
+        return taken if taken is NotImplemented else in_order(taken, order)
+    planes, sizes, rest = x.shape[:axis], x.shape[axis:axis + len(indices)], x.shape[axis + len(indices):]
+    if math.prod(planes) == 1 or (positions := slots_of(sizes, wraps, indices)) is None:
+        return NotImplemented
+    cdef cnp.ndarray slots = np.ravel(positions), result = empty_floats((*planes, *positions.shape, *rest), ROWS)
+    cdef Take job = Take.__new__(Take)
+    job.result, job.x, job.slots = floats(result), floats(x), <Index*>slots.data
+    job.planes, job.slot_count, job.rows, job.columns = math.prod(planes), math.prod(sizes), len(slots), math.prod(rest)
+    job.band = ceil_div(TAKEN, job.columns)
+    job.launch(ceil_div(job.planes * job.rows, job.band), threads_for(2 * result.size))
+    return result
+
+
 def take_add(x, values, int axis, bint wraps, *indices):
     """A copy of x with `values` added where the indices point, along the axes from `axis` on."""
-    if not (is_floats(x) and is_floats(values)):
-        return NotImplemented
     sizes, rest = x.shape[axis:axis + len(indices)], x.shape[axis + len(indices):]
-    for index, size in zip(indices, sizes):
-        if index.min() < -size * wraps or index.max() >= size:
-            return NotImplemented  # the generic form says which
-    cdef cnp.ndarray slots = np.ravel(np.ravel_multi_index(indices, sizes, "wrap"))
-    cdef cnp.ndarray result = clone(x, "rows"), source = dense(values, ROWS)
+    if not (is_floats(x) and is_floats(values)) or (positions := slots_of(sizes, wraps, indices)) is None:
+        return NotImplemented
+    cdef cnp.ndarray slots = np.ravel(positions), result = clone(x, "rows"), source = dense(values, ROWS)
     cdef Scatter job = Scatter.__new__(Scatter)
     job.result, job.values, job.slots = floats(result), floats(source), <Index*>slots.data
     job.slot_count, job.rows, job.columns = math.prod(sizes), len(slots), math.prod(rest)
@@ -78,4 +132,4 @@ def take_add(x, values, int axis, bint wraps, *indices):
     return result
 
 
-KERNELS = by_name((take_add,))
+KERNELS = by_name((take, take_add))

@@ -42,6 +42,16 @@ cdef class Walk(Job):
     cdef void visit(self, Index number, char* scratch) noexcept nogil
 
 
+cdef class Reduction:
+    cdef Index samples, pixels, channels
+    cdef list order, shape  # of the axes in memory, and of the result
+
+    @staticmethod
+    cdef Reduction of(x, tuple axes)
+    cdef cnp.ndarray lines_of(self, cnp.ndarray array)
+    cdef cnp.ndarray result_from(self, cnp.ndarray values)
+
+
 cdef bint is_floats(array) noexcept
 cdef bint is_writable(array) noexcept
 cdef bint has_order(cnp.ndarray array, int order, bint gapless) noexcept
@@ -49,6 +59,8 @@ cdef int orders_of(cnp.ndarray array) noexcept
 cdef cnp.ndarray dense(cnp.ndarray array, int order)
 cdef tuple shape_of(cnp.ndarray array)
 cdef cnp.ndarray empty_floats(shape, int order)
+cdef list outermost_first(steps)
+cdef cnp.ndarray in_order(cnp.ndarray array, list order)
 cpdef cnp.ndarray empty_in_order(shape, steps)
 cdef dict by_name(tuple kernels)
 

@@ -153,6 +153,42 @@ cdef class Walk(Job):
         self.function(&tile)
 
 
+cdef class Reduction:
+    """An array seen in its order of memory as (samples, pixels, channels), where the pixels are the reduced axes."""
+
+    @staticmethod
+    cdef Reduction of(x, tuple axes):
+        """None unless those axes are neighbours there."""
+        if not is_floats(x):
+            return None
+        cdef cnp.ndarray array = x
+        cdef Reduction self = Reduction.__new__(Reduction)
+        cdef int axis
+        self.order = list(range(array.ndim)) if orders_of(array) & ROWS else outermost_first(x.strides)
+        self.samples = self.pixels = self.channels = 1
+        self.shape = list(x.shape)
+        for axis in self.order:
+            if array.shape[axis] == 1:
+                continue
+            if array.strides[axis] == 0 or (axis in axes and self.channels > 1):
+                return None
+            if axis in axes:
+                self.pixels, self.shape[axis] = self.pixels * array.shape[axis], 1
+            elif self.pixels > 1:
+                self.channels *= array.shape[axis]
+            else:
+                self.samples *= array.shape[axis]
+        return self
+
+    cdef cnp.ndarray lines_of(self, cnp.ndarray array):
+        """The array, or another of its shape, as a dense (samples, pixels, channels)."""
+        return dense(array.transpose(self.order), ROWS).reshape(self.samples, self.pixels, self.channels)
+
+    cdef cnp.ndarray result_from(self, cnp.ndarray values):
+        """Dense (samples, channels), with the array's axes."""
+        return in_order(values.reshape([self.shape[axis] for axis in self.order]), self.order)
+
+
 cdef bint is_floats(array) noexcept:
     """Whether this is an array that the kernels can read: aligned float32, not empty, and with few enough axes."""
     if not isinstance(array, cnp.ndarray) or cnp.PyArray_TYPE(array) != cnp.NPY_FLOAT32:
@@ -206,11 +242,20 @@ cdef cnp.ndarray empty_floats(shape, int order):
     return empty(shape, FLOAT32, order == PIXELS)
 
 
-cpdef cnp.ndarray empty_in_order(shape, steps):
-    """With its axes in the order that these strides have. Those of 0 come outermost."""
-    order = [axis for _, _, axis in sorted([(step != 0, -abs(step), axis) for axis, step in enumerate(steps)])]
-    array = empty([shape[axis] for axis in order], FLOAT32)
+cdef list outermost_first(steps):
+    """The axes in the order that these strides give them. Those of 0 come outermost."""
+    return [axis for _, _, axis in sorted([(step != 0, -abs(step), axis) for axis, step in enumerate(steps)])]
+
+
+cdef cnp.ndarray in_order(cnp.ndarray array, list order):
+    """The inverse of `array.transpose(order)`."""
     return array.transpose([order.index(axis) for axis in range(len(order))])
+
+
+cpdef cnp.ndarray empty_in_order(shape, steps):
+    """With its axes in the order that these strides have."""
+    order = outermost_first(steps)
+    return in_order(empty([shape[axis] for axis in order], FLOAT32), order)
 
 
 cdef cnp.ndarray copy_into(cnp.ndarray target, source):
@@ -264,4 +309,4 @@ def copy(target, source, *, out=None):
     return copy_into(out, source) if is_writable(out) and is_floats(source) else NotImplemented
 
 
-KERNELS = by_name((clone, copy))
+KERNELS = by_name((copy,))

@@ -89,7 +89,7 @@ def unfold(input: Tensor, kernel_size: Ints, dilation: Ints = 1, padding: Ints =
     """The patches that a convolution sees, as columns: ([N,] C, H, W) to ([N,] C * taps, patches)."""
     check_rank("unfold", input, 3, 4)
     positions, _, margins = _patches(input, tuple(input.shape[-2:]), kernel_size, dilation, padding, stride)
-    return constant_pad(input, margins).flatten(-2)[..., positions].flatten(-3, -2)
+    return (constant_pad(input, margins) if any(margins) else input).flatten(-2)[..., positions].flatten(-3, -2)
 
 
 def fold(

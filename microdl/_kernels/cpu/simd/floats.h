@@ -89,6 +89,11 @@ INLINE Floats clamp(Floats x, float low, float high) {
 }
 
 INLINE Floats abs(Floats x) { return Floats(Ints(x) & 0x7fffffff); }
+INLINE Floats with_sign_of(Floats sign, Floats size) { return Floats(Ints(size) | (Ints(sign) & ~0x7fffffff)); }
+
+// The nearest whole number, or the even one of two. From 2^23 on, all are whole.
+INLINE Floats whole(Floats x) { return with_sign_of(x, abs(x) < 0x1p23f ? abs(x) + 0x1p23f - 0x1p23f : abs(x)); }
+INLINE Floats whole_below(Floats x) { return whole(x) > x ? whole(x) - 1 : whole(x); }
 
 // Sizes compare as integers do, and that way a NaN is the largest.
 INLINE Floats larger(Floats a, Floats b) { return Floats(max(Ints(a), Ints(b))); }

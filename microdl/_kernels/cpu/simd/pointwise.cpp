@@ -3,8 +3,6 @@
 #endif
 #include "pointwise.h"
 
-#include <climits>
-
 #include "floats.h"
 
 namespace ISA {
@@ -128,12 +126,6 @@ INLINE Floats power(Floats x, Floats y) {
     return mend(result, usual, x, y, [](float x, float y) { return __builtin_powf(x, y); });
 }
 
-INLINE Floats with_sign_of(Floats sign, Floats size) { return Floats(Ints(size) | (Ints(sign) & INT_MIN)); }
-
-// The nearest whole number, or the even one of two. From 2^23 on, all are whole.
-INLINE Floats whole(Floats x) { return with_sign_of(x, abs(x) < 0x1p23f ? abs(x) + 0x1p23f - 0x1p23f : abs(x)); }
-INLINE Floats whole_below(Floats x) { return whole(x) > x ? whole(x) - 1 : whole(x); }
-
 FORMULA(nearest, x, unused, whole(x))
 FORMULA(floor, x, unused, whole_below(x))
 FORMULA(ceil, x, unused, -whole_below(-x))
@@ -172,6 +164,19 @@ INLINE Floats error_function(Floats x) {
     return abs(x) >= 0.7f ? with_sign_of(x, 1 - 2 * normal_cdf(-1.41421356f * abs(x))) : 1.12837917f * x * series;
 }
 
+// Winitzki's guess, good to 2e-3, then Halley's method. Near 1 the tails are compared, as they keep their digits.
+INLINE Floats inverse_error_function(Floats y) {
+    const Floats size = abs(y), level = log((1 - size) * (1 + size)), middle = 4.33f + 0.5f * level;
+    Floats x = sqrt(max(ZERO, sqrt(middle * middle - 6.8f * level) - middle));
+    UNROLL for (int step = 0; step < 2; step++) {
+        const Floats excess = x < 0.7f ? error_function(x) - size : (1 - size) - 2 * normal_cdf(-1.41421356f * x);
+        x -= excess / (1.12837917f * exp(-x * x) + x * excess);
+    }
+    return with_sign_of(y, size == 1 ? broadcast(INF) : size < 1 ? abs(x) : broadcast(__builtin_nanf("")));
+}
+
+FORMULA(erfinv, y, unused, inverse_error_function(y))
+
 #include "formulas.h"
 
 // A formula in up to four inputs, which `value` reads as get(1) and so on.
@@ -199,7 +204,7 @@ constexpr Map MAPS[] = {
     ONE(floor, 1), ONE(ceil, 1), ONE(trunc, 1), ONE(nearest, 1), BOTH(clamp, 1, KEEP),
     {"pow", 2, 8, KEEP, pow}, BOTH(sin, 4, KEEP), BOTH(cos, 4, KEEP), BOTH(huber, 1, KEEP),
     {"remainder", 2, 4, KEEP, remainder}, {"atan2", 2, 4, KEEP, atan2}, BOTH(atan, 4, KEEP), BOTH(erf, 4, KEEP),
-    BOTH(expm1, 4, KEEP), BOTH(log1p, 4, KEEP),
+    BOTH(expm1, 4, KEEP), BOTH(log1p, 4, KEEP), {"erfinv", 1, 8, KEEP, erfinv},
     BOTH(abs, 1, KEEP), BOTH(square, 1, KEEP), BOTH(reciprocal, 1, KEEP), BOTH(sqrt, 2, KEEP), BOTH(rsqrt, 2, KEEP),
     BOTH(exp, 3, KEEP), BOTH(log, 3, KEEP), BOTH(relu, 1, KEEP), BOTH(leaky_relu, 1, KEEP), BOTH(hardtanh, 1, KEEP),
     BOTH(hardsigmoid, 1, KEEP), BOTH(hardswish, 1, KEEP),

@@ -220,6 +220,18 @@ INLINE void transpose_tall_block(const char* source, Index column_step, char* ta
         put<Accumulate>(at<T>(target, i * row_step), load<T, 4 * sizeof(T)>((const T*)&v[i % 4] + i / 4 * 4));
 }
 
+// Turns a vector from each of an image's three colours into as many pixels, or `Back`. The steps are between vectors.
+template <class T, bool Accumulate, bool Back>
+INLINE void interleave(const char* source, Index source_step, char* target, Index target_step) {
+    constexpr int L = LANES<T>;
+    UNROLL for (int out = 0; out < 3; out++) {
+        decltype(Vector<T>{} < 0) from;
+        UNROLL for (int lane = 0, n = out * L; lane < L; lane++, n++) from[lane] = Back ? lane * 3 + out : n % 3 * L + n / 3;
+        const auto take = [&](int in) LAMBDA { return permute(load(at<T>(source, in * source_step)), from % L); };
+        put<Accumulate>(at<T>(target, out * target_step), from < L ? take(0) : from < 2 * L ? take(1) : take(2));
+    }
+}
+
 // Packing copies rows of a few vectors. With no inner loop, the misses of many rows are under way at once.
 template <class T, bool Accumulate, int Vectors = 2 * PANEL_VECTORS>
 INLINE bool copy_narrow_rows(Matrix source, Matrix target, Index rows, Index columns) {
@@ -240,6 +252,7 @@ void copy_rows(const Matrix* from_matrix, const Matrix* to_matrix, Index rows, I
     const auto from = [&](Index i, Index j) { return source.data + i * source.row_step + j * source.column_step; };
     const auto to = [&](Index i, Index j) { return target.data + i * target.row_step + j * target.column_step; };
     Index done_rows = 0, done_columns = 0;  // the corner that vectors cover
+    const bool is_transpose = target.column_step == SIZE && source.row_step == SIZE;
     if (target.column_step == SIZE && source.column_step == SIZE) {
         if (copy_narrow_rows<T, Accumulate>(source, target, rows, columns)) return;
         const Index whole = columns / L * L, tail = columns - whole;
@@ -262,7 +275,13 @@ void copy_rows(const Matrix* from_matrix, const Matrix* to_matrix, Index rows, I
                 const T* last = at<T>(from(i, j + L - 1));
                 put<Accumulate>(at<T>(to(i, j)), source.column_step ? permute(load(last), backward) : broadcast(*last));
             }
-    } else if (target.column_step == SIZE && source.row_step == SIZE) {
+    } else if (is_transpose && columns == 3 && target.row_step == 3 * SIZE) {
+        for (done_columns = 3; done_rows + L <= rows; done_rows += L)
+            interleave<T, Accumulate, false>(from(done_rows, 0), source.column_step, to(done_rows, 0), L * SIZE);
+    } else if (is_transpose && rows == 3 && source.column_step == 3 * SIZE) {
+        for (done_rows = 3; done_columns + L <= columns; done_columns += L)
+            interleave<T, Accumulate, true>(from(0, done_columns), L * SIZE, to(0, done_columns), target.row_step);
+    } else if (is_transpose) {
         constexpr int WIDE = SIZE == 4 ? L : 4;
         // A plain copy may do some elements twice, so there the last four of a side overlap the ones before.
         const auto covered = [](Index size) { return Accumulate || size < 4 ? size / 4 * 4 : size; };
