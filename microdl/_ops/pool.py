@@ -40,9 +40,9 @@ def _search_kernel(xp: Any, input: Array, axes: Axes, dtype: _dtype.dtype) -> Ar
 
 
 def _indices_kernel(xp: Any, taps: Array, axes: Axes) -> Array:
-    indices, taps, stride = 0, taps.astype("int32", order="C"), 1
+    indices, taps, stride = 0, taps.astype("int32"), 1
     for depth, axis in enumerate(reversed(axes)):
-        sources = stride * xp.asarray(table_of(axis).padded()[0], "int64")
+        sources = stride * xp.asarray(table_of(axis).padded()[0].astype("int64"))
         width = sources.shape[1]
         rest, rows = taps // width, xp.arange(0, sources.size, width).reshape(-1, *[1] * depth)
         indices += sources.take(rows + (taps - rest * width))

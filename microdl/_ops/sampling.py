@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 
 from microdl import _dtype
+from microdl._device import CPU
 from microdl._engine import is_tensor, relaid, values_of
 from microdl._errors import DTypeError, ShapeError
 from microdl._ops.creation import LikeOptions, Options, build, like, made_like, sizes_of
@@ -40,6 +41,12 @@ def _floats(name: str, shape: Shape, draw: Callable[..., np.ndarray], options: O
     return build(name, shape, make, **options)
 
 
+def _normals(stream: np.random.Generator, shape: Shape, dtype: Any) -> np.ndarray:
+    if dtype is np.float32:
+        return CPU.kernels["standard_normal"](stream.bit_generator, shape)
+    return stream.standard_normal(shape)
+
+
 def rand(
     *sizes: Any, size: Sequence[int] | None = None, generator: Generator | None = None, **options: Unpack[Options]
 ) -> Tensor:
@@ -51,7 +58,7 @@ def randn(
     *sizes: Any, size: Sequence[int] | None = None, generator: Generator | None = None, **options: Unpack[Options]
 ) -> Tensor:
     """Standard normal numbers."""
-    return _floats("randn", sizes_of("randn", sizes, size), _stream(generator).standard_normal, options)
+    return _floats("randn", sizes_of("randn", sizes, size), functools.partial(_normals, _stream(generator)), options)
 
 
 def randint(

@@ -10,6 +10,7 @@ import microdl
 import microdl.nn.functional as F
 from microdl._kernels.cpu import pool, runtime, walk
 from microdl._ops.dropout import drop
+from microdl._ops.recurrent import lstm_sweep
 from microdl._ops.updates import adam_update, sgd_update
 
 # Ragged vectors, whole vectors, one channel, and enough work for several tasks and threads.
@@ -58,6 +59,10 @@ CALLS = {
     "indexing": (lambda x: x[[1, 1, -1]][:, :, microdl.tensor([[0, 2], [2, -1]])], None),
     "many indices": (lambda x: x[:, :, (many := microdl.arange(300) % 7 % 4 - 2)].sum(3) * x[:, :, 0, many % 3], None),
     "whole slice": (lambda x, y: (z := x * 2)[:, : x.size(1)].add_(y).relu_() * z, lambda s: [s]),
+    "lstm": (
+        lambda x, h, c, w: lstm_sweep(x.sum(3).repeat(1, 1, 4), h, c, w / 4),
+        lambda s: [s[1:3], s[1:3], (4 * s[2], s[2])],
+    ),
     "unfold": (lambda x: F.unfold(x, 3, padding=(2, 3)), None),
     "blends": (lambda x, y, z: x.add(y, alpha=0.3).addcmul_(y, z, value=2).addcdiv(x, z * z + 1), lambda s: [s, s[3:]]),
     "lerp": (lambda x, y, z: (x * 1).lerp_(y, 0.9).lerp(x, 0.2).lerp_(y, z).sub_(x, alpha=2), lambda s: [s, s[2:]]),

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import scipy.special
 
+from microdl._ops.recurrent import lstm_sweep
 from tests.ops.case import Case, function, positive
 
 PLACES = np.array([[0, 0, 2], [1, 1, 1]])
@@ -28,6 +29,15 @@ def every_path(scores):
 def ctc(fw, scores):
     labels = fw.tensor([1, 2], device=scores.device)
     return fw.nn.functional.ctc_loss(scores.log_softmax(1), labels, [4], [2], reduction="sum")
+
+
+def remembered(scores, hidden, cell, weight):
+    hiddens = []
+    for given in scores:
+        admit, keep, candidate, reveal = np.split(given + hidden @ weight.T, 4, 1)
+        cell = scipy.special.expit(keep) * cell + scipy.special.expit(admit) * np.tanh(candidate)
+        hiddens.append(hidden := scipy.special.expit(reveal) * np.tanh(cell))
+    return np.stack([*hiddens, cell])
 
 
 def unsigned_svd(fw, x):
@@ -59,4 +69,7 @@ FORMULA_CASES = [
     *(Case(f"svd {shape}", unsigned_svd, partial(unsigned_svd, np), shape) for shape in ((4, 2), (2, 3))),
     *(Case(f"qr {shape}", both_of_qr, partial(both_of_qr, np), shape) for shape in ((4, 2), (2, 3))),
     Case("ctc_loss", ctc, every_path, (4, 3), needs_values=True),
+    Case(
+        "lstm", lambda fw, *parts: lstm_sweep(*parts), remembered, (3, 2, 8), (2, 2), (2, 2), (8, 2), in_pytorch=False
+    ),
 ]

@@ -57,7 +57,8 @@ cdef class Sampling(Job):
             self.image_size *= first.sizes[axis]
 
     cdef int threads(self) noexcept:
-        return threads_for(<double>self.batch * self.first.points * self.first.taps ** 2 * (4 + self.first.channels / 4))
+        cdef double points = self.batch * self.first.points
+        return threads_for(points * self.first.taps ** 2 * (16 + self.first.channels) / 4)
 
     cdef Samples samples(self, Index image, Index point, Index most) noexcept nogil:
         cdef Samples some = self.first

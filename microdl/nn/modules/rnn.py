@@ -11,6 +11,7 @@ from microdl._dtype import dtype as DType
 from microdl._errors import ShapeError
 from microdl._ops.creation import empty
 from microdl._ops.join import cat, stack
+from microdl._ops.recurrent import lstm_step, lstm_sweep
 from microdl._size import Shape, integers
 from microdl._tensor import Tensor
 from microdl.nn import functional as F
@@ -24,18 +25,17 @@ from microdl.nn.utils.rnn import PackedSequence, restore_order
 State = tuple[Tensor, ...]  # (h,), or an LSTM's (h, c)
 
 
-def _lstm_step(from_input: Tensor, from_hidden: Tensor, hidden: Tensor, cell: Tensor) -> State:
-    admit, keep, candidate, reveal = (from_input + from_hidden).chunk(4, -1)
-    cell = keep.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
-    return reveal.sigmoid() * cell.tanh(), cell
-
-
 def _gru_step(from_input: Tensor, from_hidden: Tensor, hidden: Tensor) -> State:
     sizes = [2 * hidden.size(-1), hidden.size(-1)]
     (gates, fresh), (more_gates, recalled) = from_input.split(sizes, -1), from_hidden.split(sizes, -1)
     reset, keep = (gates + more_gates).sigmoid().chunk(2, -1)
-    candidate = (fresh + reset * recalled).tanh()
-    return (candidate + keep * (hidden - candidate),)
+    return (fresh.addcmul(reset, recalled).tanh().lerp(hidden, keep),)
+
+
+def _lstm_at_once(scores: Tensor, direction: int, state: State, weight: Tensor) -> tuple[Tensor, State]:
+    """The output and the final state of one layer in one direction, in one op."""
+    swept = lstm_sweep(scores if direction == 1 else scores.flip(0), *state, weight)
+    return swept[:-1].clone() if direction == 1 else swept[:-1].flip(0), (swept[-2], swept[-1])
 
 
 class _Kind(NamedTuple):
@@ -46,7 +46,7 @@ class _Kind(NamedTuple):
 _KINDS = {
     "RNN_TANH": _Kind(1, lambda from_input, from_hidden, hidden: ((from_input + from_hidden).tanh(),)),
     "RNN_RELU": _Kind(1, lambda from_input, from_hidden, hidden: ((from_input + from_hidden).relu(),)),
-    "LSTM": _Kind(4, _lstm_step),
+    "LSTM": _Kind(4, lambda from_input, from_hidden, hidden, cell: lstm_step(from_input + from_hidden, cell)[:2]),
     "GRU": _Kind(3, _gru_step),
 }
 
@@ -244,10 +244,16 @@ class RNNBase(_Recurrent):
             for direction in (1, -1) if self.bidirectional else (1,):
                 (weight_ih, weight_hh, *rest), state = next(sweeps)
                 bias_ih, bias_hh = rest[:2] if self.bias else (None, None)
-                steps = split(F.linear(data, weight_ih, bias_ih))  # one large product serves all the steps
-                weight_hr = rest[-1] if self.proj_size else None
-                hiddens, end = self._sweep(steps[::direction], state, weight_hh, bias_hh, weight_hr)
-                outputs.append(join(hiddens[::direction]))
+                is_plain = data.ndim == 3 and not self.proj_size and all(x.dtype is weight_hh.dtype for x in state)
+                if self.mode == "LSTM" and is_plain:
+                    scores = F.linear(data, weight_ih, rest[0] + rest[1] if self.bias else None)
+                    output, end = _lstm_at_once(scores, direction, state, weight_hh)
+                else:
+                    steps = split(F.linear(data, weight_ih, bias_ih))  # one large product serves all the steps
+                    weight_hr = rest[-1] if self.proj_size else None
+                    hiddens, end = self._sweep(steps[::direction], state, weight_hh, bias_hh, weight_hr)
+                    output = join(hiddens[::direction])
+                outputs.append(output)
                 ends.append(end)
             data = cat(outputs, -1) if self.bidirectional else outputs[0]
         return data, tuple(stack(parts) for parts in zip(*ends, strict=True))

@@ -1,0 +1,4 @@
+from collections.abc import Callable
+from typing import Any
+
+KERNELS: dict[str, Callable[..., Any]]
