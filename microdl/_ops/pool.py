@@ -44,8 +44,8 @@ def _indices_kernel(xp: Any, taps: Array, axes: Axes) -> Array:
     for depth, axis in enumerate(reversed(axes)):
         sources = stride * xp.asarray(table_of(axis).padded()[0].astype("int64"))
         width = sources.shape[1]
-        rest, rows = taps // width, xp.arange(0, sources.size, width).reshape(-1, *[1] * depth)
-        indices += sources.take(rows + (taps - rest * width))
+        rest, rows = taps // width, width * xp.arange(axis.length).reshape(-1, *[1] * depth)
+        indices += sources.reshape(-1).take(rows + (taps - rest * width), 0)
         taps, stride = rest, stride * axis.size
     return indices
 

@@ -46,7 +46,9 @@ cdef class Passes(Job):
         while period < size // samples and (period < PERIOD or (period % 16 and period < 4 * PERIOD)):
             period += channels
         self.stretch.x, self.stretch.period = <float*>x.data, period
-        self.length = period * min(TASK_ROWS, round_up(ceil_div(size, 8 * period), 16))
+        cdef Index rows = ceil_div(size, period), tasks = ceil_div(rows, TASK_ROWS)
+        tasks = round_up(tasks, 8 if rows < 16 * FEW_ROWS else 16)  # so that threads get even parts
+        self.length = period * max(round_up(ceil_div(rows, tasks), 4), 16)
         self.stretches = ceil_div(size // samples, self.length)
         cdef Index sums = samples * self.stretches * 2 * channels
         self.memory = take(sums * sizeof(double) + samples * COEFFICIENTS * channels * ITEM)
@@ -77,10 +79,10 @@ cdef class Passes(Job):
         cdef float* tiled = <float*>scratch
         cdef float* sums = tiled + COEFFICIENTS * stretch.period
         cdef double* partial = self.partial + index * 2 * channels
-        for which in range(COEFFICIENTS):
+        for which in range(COEFFICIENTS if copies > 1 else 0):
             for copy in range(copies):
                 memcpy(tiled + which * stretch.period + copy * channels, self.row(sample, which), channels * ITEM)
-        stretch.coefficients, stretch.sums = tiled, sums
+        stretch.coefficients, stretch.sums = tiled if copies > 1 else self.row(sample, 0), sums
         stretch.count, start = min(self.length, size - start), start + sample * size
         stretch.x, stretch.g, stretch.out = stretch.x + start, stretch.g + start, stretch.out + start
         memset(sums, 0, 2 * stretch.period * ITEM)

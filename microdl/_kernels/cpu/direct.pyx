@@ -13,7 +13,8 @@ from libc.string cimport memcpy, memset
 
 from microdl._kernels.cpu.forms cimport Form
 from microdl._kernels.cpu.plan cimport (
-    MULTIPLY, PACK, UNPACK, UNPACK_AND_ADD, Loop, Packing, Panel, Plan, Step, Work, set_loops, spread, tabulate
+    MULTIPLY, PACK, UNPACK, UNPACK_AND_ADD, Loop, Move, Packing, Panel, Plan, Step, Work, part_start, set_loops, spread,
+    tabulate,
 )
 from microdl._kernels.cpu.product cimport Ahead, Index, Matrix, Offsets, Product
 from microdl._kernels.cpu.runtime cimport ceil_div, round_up
@@ -245,21 +246,24 @@ cdef class Direct(Plan):
         piece.target += left_over * folds * step
         return piece.columns > 0 and piece.pixels[3].count > 0
 
-    cdef void pack(self, const Work* work) noexcept nogil:
+    cdef void move_part(self, const Work* work, Index copy, Move move) noexcept nogil:
+        """A folded pixel has a copy of the filters for each of its own."""
         cdef Packing packed = self.packing
+        cdef Index first = part_start(work, work.part)
+        packed.data = work.filters + copy * work.panel.count * self.item + first * packed.channel
+        self.move_filters(work, first, part_start(work, work.part + 1) - first, packed, move)
+
+    cdef void pack(self, const Work* work) noexcept nogil:
         cdef Index i, size = work.panel.count * self.item
         for i in range(self.fold):
-            packed.data = work.filters + i * size
-            self.move_filters(work, 0, self.inputs, packed, PACK)
-            if work.bias:
-                memcpy(packed.data + self.bias_at, work.bias + work.panel.first * self.item, size)
+            self.move_part(work, i, PACK)
+            if work.bias and work.part == 0:
+                memcpy(work.filters + i * size + self.bias_at, work.bias + work.panel.first * self.item, size)
 
     cdef bint unpack(self, const Work* work, bint add) noexcept nogil:
-        cdef Packing packed = self.packing
         cdef Index i
         for i in range(self.fold):
-            packed.data = work.filters + i * work.panel.count * self.item
-            self.move_filters(work, 0, self.inputs, packed, UNPACK_AND_ADD if add or i else UNPACK)
+            self.move_part(work, i, UNPACK_AND_ADD if add or i else UNPACK)
         return True
 
     cdef bint multiply(self, const Work* work) noexcept nogil:

@@ -15,7 +15,7 @@ cdef struct Work:  # what a step of an algorithm works on
     Panel panel
     Index first_group, groups  # those that the block is loaded for
     Index first_input, inputs  # the group's source channels, or a slice of them
-    Index part, parts  # this thread's turn, when several round the source
+    Index part, parts  # this thread's turn, when several round the source or move a panel's filters
     char* loaded  # the block's source, as `load` leaves it
     char* filters  # the panel's filters, as `pack` leaves them, or their gradient
     char* scratch  # the thread's own
@@ -29,6 +29,10 @@ cdef struct Loop:  # one level of a loop nest over two matrices, with its steps 
 cdef struct Packing:  # where packed filters are, and their steps in bytes
     char* data
     Index tap, channel, column
+
+
+cdef enum:
+    PART_INPUTS = 16  # whose filters are moved at a time
 
 
 cdef enum Move:
@@ -60,6 +64,8 @@ cdef class Plan:
     cdef Form form
     cdef Index a_bytes, b_bytes, a_at, b_at, spare_at
 
+    cdef void cut_panels(self, Index width) noexcept
+    cdef bint find_panels(self, Index wanted) noexcept
     cdef char* keep(self, values, dtype) except NULL
     cdef void bundle_groups(self, Index most_channels) noexcept
     cdef Panel panel(self, Index index) noexcept nogil
@@ -74,6 +80,11 @@ cdef class Plan:
     cdef bint multiply(self, const Work* work) noexcept nogil
     cdef void accumulate(self, const Work* work, bint first) noexcept nogil
     cdef bint unpack(self, const Work* work, bint add) noexcept nogil
+
+
+cdef inline Index part_start(const Work* work, Index part) noexcept nogil:
+    """The first of the work's input channels in a part of them."""
+    return work.inputs if part == work.parts else work.inputs * part // work.parts // PART_INPUTS * PART_INPUTS
 
 
 cdef inline Index spread(Index size) noexcept nogil:

@@ -50,15 +50,25 @@ cdef class Plan:
             self.tap_steps[index] = self.tap_steps[index + 1] * axes[index].kernel
         self.span = self.outputs * (self.groups if across_groups else 1)  # no panel crosses a multiple of this
         self.width = round_up(self.span, self.kernels.lanes)
-        if self.width > self.kernels.widest:
-            self.width = self.kernels.panel
-        self.panels = self.groups * self.outputs // self.span * ceil_div(self.span, self.width)
+        self.cut_panels(self.kernels.panel if self.width > self.kernels.widest else self.width)
+
+    cdef void cut_panels(self, Index width) noexcept:
+        self.width, self.panels = width, self.groups * self.outputs // self.span * ceil_div(self.span, width)
+
+    cdef bint find_panels(self, Index wanted) noexcept:
+        """Whether there can be that many. If narrower ones make up the number, it takes those."""
+        cdef Index usual = self.width
+        while self.panels < wanted and self.width % (2 * self.kernels.lanes) == 0 and self.form is None:
+            self.cut_panels(self.width // 2)
+        if self.panels < wanted:
+            self.cut_panels(usual)
+        return self.panels >= wanted
 
     cdef void load(self, const Work* work, Index part) noexcept nogil:
         """Puts a part of a block of the source into the form that `multiply` and `accumulate` read."""
 
     cdef void pack(self, const Work* work) noexcept nogil:
-        """Puts a panel of the weight into the form that `multiply` reads."""
+        """Puts a panel of the weight into the form that `multiply` reads: a part of its inputs, by `part_start`."""
 
     cdef void products(self, const Work* work, Step step, bint accumulate) noexcept nogil:
         """Calls `take_step` for each matrix product of a block and a panel."""

@@ -45,8 +45,8 @@ cdef class Review:
 
 
 cdef class TapReview(Review):
-    cdef cnp.ndarray limits
+    cdef float limit  # the largest by which a sum is faint
 
     cdef void hear(self, const Doubt* doubt, Index tap, Index input, Index output) noexcept nogil
-    cdef void suspect(self, Index output, float limit, bint is_alone) noexcept nogil
+    cdef void suspect(self, float limit, bint is_alone) noexcept nogil
     cdef bint reaches(self, const Tap* tap, double size) noexcept

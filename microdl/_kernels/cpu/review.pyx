@@ -17,6 +17,11 @@ import numpy as np
 
 cnp.import_array()
 
+
+cdef extern from "simd/machine.h" nogil:
+    void raise_to(float* largest, float value)
+
+
 cdef double TOLERANCE = 1e-4  # a result is faint if the tile's typical rounding error is more than this share of it
 cdef double MARGIN = 32  # and lost if it is within this many such errors of zero
 cdef double COARSE_FAINT = 0.01  # of the largest product. Above it, too many results would be faint by chance.
@@ -230,7 +235,6 @@ cdef class TapReview(Review):
 
     def __init__(self, stencil, source, target):
         Review.__init__(self, stencil, source, target)
-        self.limits = np.zeros(self.stencil.target_channels, np.float32)  # so that each is one thread's
         self.judge.suspects = True
 
     cdef void hear(self, const Doubt* doubt, Index tap, Index input, Index output) noexcept nogil:
@@ -242,7 +246,7 @@ cdef class TapReview(Review):
         cdef Pair pair
         for lane in range(doubt.lanes):
             if doubt.is_faint and doubt.faint >> lane & 1:
-                self.suspect(output, doubt.limits[lane], False)
+                self.suspect(doubt.limits[lane], False)
             if doubt.lost >> lane & 1:
                 for pair in probes[:PROBES]:
                     if pair.source >= 0 and (source[pair.source] != 0) & (target[pair.target + lane] != 0):
@@ -250,19 +254,15 @@ cdef class TapReview(Review):
                 else:
                     doubt.results[lane] = 0
 
-    cdef void suspect(self, Index output, float limit, bint is_alone) noexcept nogil:
+    cdef void suspect(self, float limit, bint is_alone) noexcept nogil:
         """Notes that a sum is faint by this limit. One alone may well be chance."""
-        cdef float* largest = <float*>self.limits.data + output
-        largest[0] = max(largest[0], limit / LONE if is_alone else limit)
+        raise_to(&self.limit, limit / LONE if is_alone else limit)
 
     def approves(self):
         """Whether the gradient can stand."""
         cdef Index tap
-        cdef float each, limit = 0
-        for each in (<float*>self.limits.data)[:self.stencil.target_channels]:
-            limit = max(limit, each)
-        for tap in range(self.stencil.tap_count if limit else 0):
-            if not self.reaches(&self.stencil.taps[tap], limit):
+        for tap in range(self.stencil.tap_count if self.limit else 0):
+            if not self.reaches(&self.stencil.taps[tap], self.limit):
                 return False
         return True
 

@@ -43,9 +43,13 @@ cdef class Job:
 
     cdef int launch(self, Py_ssize_t tasks, int threads, Py_ssize_t scratch_bytes=0) except -1:
         """Runs every task without the GIL, lending each `scratch_bytes` of uninitialised, 64-byte aligned memory."""
-        cdef Py_ssize_t thread, index, share = round_up(scratch_bytes, APART) + APART
+        cdef Py_ssize_t thread, share = round_up(scratch_bytes, APART) + APART
         if tasks < 2 or serial_only:
             threads = 1
+        if threads == 1 and not scratch_bytes and log is None:
+            with nogil:
+                run_alone(self, tasks, NULL)
+            return 0
         cdef Block block = take_scratch(share * threads)
         cdef char* memory = block.data  # for each thread: its scratch, then a count
         share = block.size // threads // APART * APART  # so that a thread's part starts where it did in the last job
@@ -53,8 +57,7 @@ cdef class Job:
             return run_logged(self, tasks, threads, memory)
         with nogil:
             if threads == 1:
-                for index in range(tasks):
-                    run_task(self, tasks - 1 - index if self.runs_backward else index, memory)
+                run_alone(self, tasks, memory)
             else:
                 for thread in range(threads):
                     count_of(memory, share, thread)[0] = 0
@@ -68,6 +71,12 @@ cdef class Job:
 cdef inline int64_t* count_of(char* memory, Py_ssize_t share, Py_ssize_t thread) noexcept nogil:
     """How many of a thread's own tasks have been taken."""
     return <int64_t*>(memory + share * (thread + 1) - APART // 2)
+
+
+cdef void run_alone(Job job, Py_ssize_t tasks, char* scratch) noexcept nogil:
+    cdef Py_ssize_t index
+    for index in range(tasks):
+        run_task(job, tasks - 1 - index if job.runs_backward else index, scratch)
 
 
 cdef void run_thread(

@@ -8,7 +8,7 @@ cimport cython
 cimport numpy as cnp
 from libc.math cimport INFINITY
 
-from microdl._kernels.cpu.plan cimport ROUND_FILTERS, ROUND_SOURCE, Plan, Work
+from microdl._kernels.cpu.plan cimport PART_INPUTS, ROUND_FILTERS, ROUND_SOURCE, Plan, Work
 from microdl._kernels.cpu.pool cimport Block, take
 from microdl._kernels.cpu.product cimport Index, Matrix
 from microdl._kernels.cpu.runtime cimport Job, ceil_div, threads_for
@@ -157,9 +157,16 @@ cdef class OverBlocks(Pass):
     """A pass whose main task is one of `shares` runs of blocks, and one of `splits` runs of a bundle's panels."""
 
     cdef Index first_block, block_count, shares, bundles, splits
+    cdef Index parts  # of a panel, when its filters are moved
 
     def __cinit__(self, Plan plan, *operands):
-        self.bundles = ceil_div(plan.groups, plan.bundle)
+        self.bundles, self.parts = ceil_div(plan.groups, plan.bundle), 1
+        if plan.form is None and plan.threads > 1:
+            self.parts = max(min(ceil_div(2 * plan.threads, plan.panels), plan.inputs // PART_INPUTS), 1)
+
+    cdef inline void select_part(self, Work* work, Index index) noexcept nogil:
+        work.part, work.parts = index % self.parts, self.parts
+        self.select_panel(work, index // self.parts, 0)
 
     cdef int run_all_blocks(self) except -1:
         return self.run_stage(<Stage>OverBlocks.run_blocks, self.shares * self.bundles * self.splits)
@@ -190,17 +197,20 @@ cdef class ByBlocks(OverBlocks):
         cdef Plan plan = self.plan
         cdef Block shared = take(plan.panels * plan.filter_bytes)
         self.operands.filters = shared.data
-        self.run_stage(<Stage>ByBlocks.pack, plan.panels)
+        self.run_stage(<Stage>ByBlocks.pack, plan.panels * self.parts)
         self.splits = 1  # a few blocks are split further, until the threads get even shares
         cdef Index pieces = plan.blocks * self.bundles
-        while pieces * self.splits % plan.threads and pieces * self.splits < 6 * plan.threads:
-            self.splits += 1
+        if pieces < plan.threads and plan.threads % pieces * 4 <= plan.threads:
+            self.splits = plan.threads // pieces
+        else:
+            while pieces * self.splits % plan.threads and pieces * self.splits < 6 * plan.threads:
+                self.splits += 1
         self.splits = min(self.splits, plan.panels // self.bundles)
         self.block_count, self.shares = plan.blocks, min(plan.blocks, TASKS_EACH * plan.threads)
         return self.run_all_blocks()
 
-    cdef void pack(self, Work* work, Index panel) noexcept nogil:
-        self.select_panel(work, panel, 0)
+    cdef void pack(self, Work* work, Index index) noexcept nogil:
+        self.select_part(work, index)
         self.pack_panel(work)
 
 
@@ -217,7 +227,7 @@ cdef class ByShares(OverBlocks):
         cdef Index each = min(max(plan.blocks // (16 * plan.threads), 1), 4) if plan.threads > 1 else 1
         cdef Index wanted = each * plan.threads if self.bundles == 1 else ceil_div(4 * plan.threads, self.bundles)
         self.shares = max(1, min(wanted, plan.blocks, SUMS_BYTES // self.share_bytes))
-        self.splits = min(max(plan.threads // (self.shares * self.bundles), 1), plan.panels // self.bundles)
+        self.choose_splits()
         cdef Block shared = take(self.shares * self.share_bytes)
         self.operands.filters = shared.data
         while self.first_block < plan.blocks:
@@ -226,9 +236,20 @@ cdef class ByShares(OverBlocks):
             self.run_all_blocks()
             if self.shares > 1:
                 self.run_stage(<Stage>ByShares.add_shares, ceil_div(self.share_bytes, SUM_STRETCH))
-            self.run_stage(<Stage>ByShares.unpack, plan.panels)
+            self.run_stage(<Stage>ByShares.unpack, plan.panels * self.parts)
             self.first_block, self.add = self.first_block + self.block_count, True
         return 0
+
+    cdef void choose_splits(self) noexcept:
+        """With fewer shares than threads, cuts each by its panels: evenly, if giving up a few shares allows that."""
+        cdef Index threads = ceil_div(self.plan.threads, self.bundles), panels = self.plan.panels // self.bundles
+        cdef Index shares, splits, most = self.shares, least = self.plan.blocks * panels + 1
+        self.splits = 1
+        for shares in range(1, most + 1 if most < threads else 0):
+            splits = min(threads // shares, panels)
+            if ceil_div(self.plan.blocks, shares) * ceil_div(panels, splits) <= least:
+                self.shares, self.splits = shares, splits
+                least = ceil_div(self.plan.blocks, shares) * ceil_div(panels, splits)
 
     cdef void add_shares(self, Work* work, Index index) noexcept nogil:
         cdef Index share, item = self.plan.item, start = index * SUM_STRETCH
@@ -237,6 +258,6 @@ cdef class ByShares(OverBlocks):
             part = Matrix(total.data + share * self.share_bytes, 0, item)
             self.plan.kernels.copy(&part, &total, 1, min(SUM_STRETCH, self.share_bytes - start) // item, True)
 
-    cdef void unpack(self, Work* work, Index panel) noexcept nogil:
-        self.select_panel(work, panel, 0)
+    cdef void unpack(self, Work* work, Index index) noexcept nogil:
+        self.select_part(work, index)
         self.check(self.plan.unpack(work, self.add))

@@ -10,7 +10,8 @@ from libc.string cimport memset
 
 from microdl._kernels.cpu.forms cimport TILE, Form
 from microdl._kernels.cpu.plan cimport (
-    MULTIPLY, PACK, UNPACK, UNPACK_AND_ADD, Loop, Packing, Panel, Plan, Step, Work, set_loops, spread, stretch
+    MULTIPLY, PACK, PART_INPUTS, UNPACK, UNPACK_AND_ADD, Loop, Packing, Panel, Plan, Step, Work, part_start, set_loops,
+    spread, stretch,
 )
 from microdl._kernels.cpu.product cimport Ahead, Index, Offsets, Product
 from microdl._kernels.cpu.review cimport Review, Stencil, TapReview
@@ -27,7 +28,6 @@ cdef Index ITEM = 4  # bytes in a float32
 cdef Index BLOCK_BYTES = 256 << 10  # a block's points stay in the second-level cache
 cdef Index MOST_TILES = 256
 cdef Index SLICE_FILTERS = 4096  # inputs times columns, so that a thread's own filters stay in its cache
-cdef Index FILTER_CHANNELS = 16  # transformed at a time
 
 
 cdef struct Part:
@@ -105,11 +105,11 @@ cdef class Winograd(Plan):
             self.points *= tiling.points
             self.tiles *= tiling.tiles
 
-        self.row_bytes = self.width * ITEM
         self.choose_block()
+        self.row_bytes = self.width * ITEM
         slices = ceil_div(self.inputs, min(SLICE_FILTERS // self.width, 256))
         if self.blocks == 1 and self.groups == 1 and slices > 1:
-            self.slice_inputs = round_up(ceil_div(self.inputs, slices), FILTER_CHANNELS)
+            self.slice_inputs = round_up(ceil_div(self.inputs, slices), PART_INPUTS)
         self.part_step = round_up(self.bundle * self.slice_inputs, self.kernels.lanes) * ITEM
         self.tile_step = spread(self.parts * self.part_step)
         self.filter_plane = round_up(self.parts * self.slice_inputs * self.row_bytes, 128) + 64
@@ -121,7 +121,7 @@ cdef class Winograd(Plan):
         self.planes = ceil_div(self.inputs, self.slice_inputs) * self.points
         self.loaded_bytes = self.planes * self.source_plane
         self.taps_at = self.points * self.target_plane
-        self.rows_at = self.taps_at + self.taps * FILTER_CHANNELS * self.row_bytes
+        self.rows_at = self.taps_at + self.taps * PART_INPUTS * self.row_bytes
         self.runs_at = self.rows_at + table_bytes
         self.strip_at = self.runs_at + table_bytes
         self.scratch_bytes = self.strip_at + round_up(self.transformer.scratch_bytes, 64)
@@ -136,23 +136,24 @@ cdef class Winograd(Plan):
         self.stencil = Stencil(correlation, *[noise(tilings, error) for error in errors])
 
     cdef int choose_block(self) except -1:
+        cdef Index row_bytes = self.width * ITEM
         cdef Index source_bytes = spread(self.parts * round_up(self.bundle * self.inputs, self.kernels.lanes) * ITEM)
-        cdef Index wanted = max(LEAST_TILES, BLOCK_BYTES // (self.points * (source_bytes + self.row_bytes)) // 6 * 6)
-        cdef Index panel_bytes = self.points * self.parts * self.inputs * self.row_bytes
+        cdef Index wanted = max(LEAST_TILES, BLOCK_BYTES // (self.points * (source_bytes + row_bytes)) // 6 * 6)
+        cdef Index panel_bytes = self.points * self.parts * self.inputs * row_bytes
         cdef Index near_bytes = (1 if self.for_weight else 6 if self.kernels.lanes == 16 else 16) * BLOCK_BYTES
         if self.panels * self.bundle // self.groups * panel_bytes > near_bytes:
             wanted = max(wanted, 2 * LEAST_TILES)  # each block goes through all the filters, and these are far away
         if self.form is not None:
             wanted = max(wanted, ROUNDED_TILES if self.for_weight else 2 * LEAST_TILES)
         cdef Index fewer_than_filters = min(self.outputs, MOST_TILES)  # so the source is the cheaper one to share
-        cdef Index enough_panels = min(2 * self.threads, max(self.threads // 2, 4))
+        cdef Index enough_panels = 2 * self.threads if self.threads <= 2 else self.threads
         self.blocks = ceil_div(self.tiles, wanted)
         if self.bundle < self.groups:
             pass  # the threads share out the bundles too
-        elif self.tiles <= max(2 * wanted, fewer_than_filters) and self.panels >= enough_panels:
+        elif self.tiles <= max(2 * wanted, fewer_than_filters) and self.find_panels(enough_panels):
             self.blocks = 1
         elif self.blocks < self.threads:  # smaller blocks would not pay for reading the filters, so share out panels
-            self.blocks = max(self.blocks, min(self.threads, 2), ceil_div(self.threads, self.panels))
+            self.blocks = self.threads // self.choose_splits(max(self.blocks, min(self.threads, 2)))
         else:
             self.blocks = round_up(self.blocks, self.threads)
         self.block_tiles = min(self.tiles, round_up(ceil_div(self.tiles, self.blocks), 2))
@@ -163,6 +164,17 @@ cdef class Winograd(Plan):
         cdef Index band = self.axes[2].tiles * (self.axes[1].tiles if self.axes[0].outputs > 1 else 1)
         self.lead = 1 + band // self.block_tiles
         return 0
+
+    cdef Index choose_splits(self, Index blocks) noexcept:
+        """How many threads should share each of at least that many blocks. Each of them transforms all its source."""
+        cdef Index splits, best = 1
+        cdef double cost, least = INFINITY
+        for splits in range(1, min(self.threads // blocks, self.panels) + 1):
+            cost = ceil_div(self.tiles, self.threads // splits) + LEAST_TILES / 2
+            cost *= ceil_div(self.panels, splits) + 0.5
+            if cost < least:
+                best, least = splits, cost
+        return best
 
     # Where the strips of the source, the target and the filters are.
 
@@ -250,7 +262,7 @@ cdef class Winograd(Plan):
         return strip
 
     cdef inline Packing packing(self, char* scratch) noexcept nogil:
-        return Packing(scratch + self.taps_at, FILTER_CHANNELS * self.row_bytes, self.row_bytes, ITEM)
+        return Packing(scratch + self.taps_at, PART_INPUTS * self.row_bytes, self.row_bytes, ITEM)
 
     # The five steps.
 
@@ -266,9 +278,9 @@ cdef class Winograd(Plan):
     cdef void pack(self, const Work* work) noexcept nogil:
         cdef Packing packed = self.packing(work.scratch)
         cdef Strip strip
-        cdef Index part, count, first = 0
-        while first < work.inputs:
-            count = min(FILTER_CHANNELS, work.inputs - first)
+        cdef Index part, count, first = part_start(work, work.part)
+        while first < part_start(work, work.part + 1):
+            count = min(PART_INPUTS, work.inputs - first)
             self.move_filters(work, work.first_input + first, count, packed, PACK)
             for part in range(self.parts):
                 strip = self.filter_strip(packed, part, first, count, work.filters)
@@ -301,22 +313,22 @@ cdef class Winograd(Plan):
     cdef bint unpack(self, const Work* work, bint add) noexcept nogil:
         cdef Packing packed = self.packing(work.scratch)
         cdef Strip strip
-        cdef Index part, count, first = 0
+        cdef Index part, count, first = part_start(work, work.part)
         cdef float suspect = 0
         cdef Unpacking unpacking
         cdef Judge judge = (<Review>work.review).judge
         unpacking.work, unpacking.packed = work, packed
         judge.hear, judge.hearer = hear_of_tap, &unpacking
         memset(packed.data, 0, self.taps * packed.tap)  # for the taps of other phases
-        while first < work.inputs:
-            count = min(FILTER_CHANNELS, work.inputs - first)
+        while first < part_start(work, work.part + 1):
+            count = min(PART_INPUTS, work.inputs - first)
             unpacking.first_input = work.first_input + first
             for part in range(self.parts):
                 strip = self.filter_strip(packed, part, first, count, work.filters)
                 suspect = max(suspect, self.transformer.contract(&strip, &judge, work.scratch + self.strip_at))
             self.move_filters(work, work.first_input + first, count, packed, UNPACK_AND_ADD if add else UNPACK)
             first += count
-        (<TapReview>work.review).suspect(work.panel.first, suspect * judge.faint, True)
+        (<TapReview>work.review).suspect(suspect * judge.faint, True)
         return suspect < INFINITY
 
     cdef void products(self, const Work* work, Step step, bint accumulate) noexcept nogil:

@@ -66,6 +66,13 @@ static inline int64_t count_up(int64_t* count, int64_t limit) {
     return __atomic_load_n(count, __ATOMIC_RELAXED) >= limit ? limit : __atomic_fetch_add(count, 1, __ATOMIC_RELAXED);
 }
 
+// Raises a maximum that threads share.
+static inline void raise_to(float* largest, float value) {
+    float seen;
+    __atomic_load(largest, &seen, __ATOMIC_RELAXED);
+    while (seen < value && !__atomic_compare_exchange(largest, &seen, &value, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {}
+}
+
 #if defined(_OPENMP)
 #include <omp.h>
 constexpr bool HAS_OPENMP = true;
