@@ -1,7 +1,8 @@
-"""Builds the CPU kernels. Everything else about the package is in pyproject.toml.
+"""Builds the CPU kernels and the engine. Everything else about the package is in pyproject.toml.
 
 Each `name.pyx` in microdl/_kernels/cpu becomes an extension module. If `simd/name.cpp` exists, it is compiled once
-for each instruction set and linked in. CONTRIBUTING.md and docs/kernels.md say more.
+for each instruction set and linked in. So does each `name.py` in microdl/_engine that has a `name.pxd`.
+CONTRIBUTING.md and docs/kernels.md say more.
 
 pip builds in a new environment each time, so the files' dates say nothing. Results are kept in build/kernels instead,
 named by a hash of all that went into them.
@@ -26,7 +27,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, LinkError
 
-KERNELS, KEPT = Path("microdl/_kernels/cpu"), Path("build/kernels")
+KERNELS, ENGINE, KEPT = Path("microdl/_kernels/cpu"), Path("microdl/_engine"), Path("build/kernels")
 USER_FLAGS = shlex.split(os.environ.get("CXXFLAGS", ""))  # repeated after ours, so that they win
 FLAGS = ["-std=c++17", "-O2", "-g0", "-fvisibility=hidden", *USER_FLAGS]
 SIMD_FLAGS = ["-O3", "-fno-wrapv", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing", "-Wno-psabi"]
@@ -38,6 +39,8 @@ DIRECTIVES = {
     "initializedcheck": False,
     "auto_pickle": False,
 }
+# The engine must do just what it does as Python, so its annotations stay mypy's alone and every check stays on.
+ENGINE_DIRECTIVES = {"language_level": 3, "annotation_typing": False, "nonecheck": True, "auto_pickle": False}
 
 # The 16-lane code also compiles to AVX2 instructions, which lets a machine without AVX-512 test its logic.
 EMULATE_AVX512 = bool(os.environ.get("MICRODL_EMULATE_AVX512"))
@@ -65,8 +68,8 @@ def with_imports(source):
     """A C++ or Cython file and those of ours that it includes or cimports, directly or not."""
     text = source.read_text()
     named = [source.parent / name for name in re.findall(r'^(?:#include|cdef extern from) "(.+)"', text, re.MULTILINE)]
-    named += [KERNELS / f"{name}.pxd" for name in re.findall(r"^from microdl.*\.(\w+) cimport", text, re.MULTILINE)]
-    named += [source.with_suffix(".pxd")] if source.suffix == ".pyx" else []
+    named += [Path(f"{name.replace('.', '/')}.pxd") for name in re.findall(r"^from (\S+) cimport", text, re.MULTILINE)]
+    named += [source.with_suffix(".pxd")] if source.suffix in (".py", ".pyx") else []
     return {source}.union(*(with_imports(path) for path in named if path.exists()))
 
 
@@ -101,9 +104,10 @@ class BuildKernels(build_ext):
             extension.extra_compile_args = FLAGS + compile_flags
 
         def make():
+            directives = ENGINE_DIRECTIVES if source.parent == ENGINE else DIRECTIVES
             with self.translating:
                 (translated,) = cythonize(
-                    [extension], build_dir=self.build_temp, compiler_directives=DIRECTIVES, quiet=True, force=True
+                    [extension], build_dir=self.build_temp, compiler_directives=directives, quiet=True, force=True
                 )
             extension.sources = translated.sources
             target.unlink(missing_ok=True)
@@ -141,7 +145,7 @@ class BuildKernels(build_ext):
 
 
 def extension(source):
-    """The extension module built from one .pyx file."""
+    """The extension module built from one file."""
     return Extension(
         ".".join(source.with_suffix("").parts),
         [str(source)],
@@ -153,4 +157,5 @@ def extension(source):
     )
 
 
-setup(ext_modules=[*map(extension, sorted(KERNELS.glob("*.pyx")))], cmdclass={"build_ext": BuildKernels})
+sources = [*KERNELS.glob("*.pyx"), *(each.with_suffix(".py") for each in ENGINE.glob("*.pxd"))]
+setup(ext_modules=[*map(extension, sorted(sources))], cmdclass={"build_ext": BuildKernels})

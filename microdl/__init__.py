@@ -10,7 +10,6 @@ from microdl._device import device
 from microdl._dtype import *
 from microdl._engine.kinds import result_type
 from microdl._engine.state import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
-from microdl._engine.variable import is_tensor
 from microdl._ops.activation import relu
 from microdl._ops.arithmetic import *
 from microdl._ops.arranging import *
@@ -43,7 +42,7 @@ from microdl._ops.subscript import index_put
 from microdl._ops.transcendental import *
 from microdl._ops.views import *
 from microdl._size import Size
-from microdl._tensor import Tensor
+from microdl._tensor import Tensor, is_tensor
 
 if TYPE_CHECKING:
     from microdl import (

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Iterator
-from typing import Any, Self, overload
+from typing import Any, Self, TypeGuard, overload
 
 from microdl import _dtype
 from microdl._device import DeviceLike, device_of
 from microdl._device import device as Device
-from microdl._engine import Node, Variable, is_tensor, storage
+from microdl._engine import Node, Supplied, Variable, storage
 from microdl._ops import (
     activation,
     arithmetic,
@@ -56,7 +56,6 @@ class Tensor(Variable):
 
     __array_priority__ = 1000  # so that `array * tensor` comes to us
     __torch_function__: Any = classmethod(publishing.keeping_subclass)
-    _read_window, _write_window = layout.window, layout.overlay
 
     def __new__(cls, *args: Any, device: DeviceLike | None = None, **subclass_options: Any) -> Self:
         if len(args) == 1 and is_tensor(args[0]):
@@ -587,4 +586,11 @@ class Tensor(Variable):
 
 for _name, _method in publishing.published(vars(Tensor), "microdl", "Tensor.").items():
     setattr(Tensor, _name, _method)
-Variable.tensor_class = Tensor
+
+
+def is_tensor(obj: object) -> TypeGuard[Tensor]:
+    """Whether `obj` is a Tensor."""
+    return isinstance(obj, Tensor)
+
+
+Supplied.tensor_class, Supplied.read_window, Supplied.write_window = Tensor, layout.window, layout.overlay

@@ -1,4 +1,5 @@
 import importlib
+from pathlib import Path
 
 import pytest
 
@@ -7,6 +8,13 @@ import microdl
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the tests that take a `device` run: cpu, cuda or shim")
+
+
+def pytest_terminal_summary(terminalreporter):
+    for built in Path(microdl.__file__).parent.glob("_engine/*.so"):
+        source = built.with_name(f"{built.name.partition('.')[0]}.py")
+        if source.stat().st_mtime > built.stat().st_mtime:
+            terminalreporter.write_line(f"{source} is newer than what ran: `pip install -e .` compiles it", red=True)
 
 
 @pytest.fixture

@@ -64,6 +64,7 @@ class Call:
         self.backward_kernel = self.backend.kernels.get(f"{op.name}_backward")
         is_half = self.operand_dtype in _dtype.HALF_TYPES and self.backend is not META
         self.widens = is_half and op.computes and self.dtype is not _dtype.float32
+        self._rules: dict[int, Rule] | None = None
         self._keepings: dict[int, Keeping] = {}
 
     def _operand_dtype(self) -> _dtype.dtype:
@@ -106,9 +107,14 @@ class Call:
             raise DTypeError(f"{op.name} cannot take {self._describe_operands()}: {error}") from error
         return self.result_backend.xp.asarray(result, self.dtype.numpy)
 
-    @functools.cached_property
+    @property
     def rules(self) -> dict[int, Rule]:
         """The derivative rule for each operand that has one, by place."""
+        if self._rules is None:
+            self._rules = self._find_rules()
+        return self._rules
+
+    def _find_rules(self) -> dict[int, Rule]:
         op, rules = self.op, {}
         outputs = enumerate(("result", *op.extras), self.arity)
         places: dict[str, int | slice] = {name: place for place, name in (*enumerate(op.parameters), *outputs)}

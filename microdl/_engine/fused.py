@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from microdl._engine import writes
 from microdl._engine.call import Call
 from microdl._engine.kinds import general
 from microdl._engine.op import RuleFunction, positional
@@ -15,6 +14,7 @@ from microdl._engine.reverse import gradients
 from microdl._engine.state import state, switched, unrecorded
 from microdl._engine.storage import relaid
 from microdl._engine.variable import wrap
+from microdl._engine.writes import count_write
 from microdl._size import Shape
 
 if TYPE_CHECKING:
@@ -101,13 +101,14 @@ class Mutation:
         backend = args[self._written[0]]._backend
         kernel, arrays = backend.kernels.get(self.name), list(args)
         for place in range(self._tensors):
-            if (tensor := args[place]) is not None:
+            tensor = args[place]
+            if tensor is not None:
                 arrays[place] = tensor._array
                 if tensor._backend is not backend:
                     kernel = None  # the definition's ops know how to refuse mixed devices
         for place in self._written:
             if args[place] is not None:
-                writes.count_write(args[place])
+                count_write(args[place])
         if kernel is None or kernel(*arrays) is NotImplemented:
             with unrecorded():
                 self.definition(*args)

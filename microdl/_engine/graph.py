@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from microdl._engine.saved import Saved
 from microdl._engine.state import runs_rules
-from microdl._engine.variable import Hooks, wrap
+from microdl._engine.variable import Hooks, array_of, wrap
 from microdl._errors import ShapeError
 from microdl._kernels.mode import mode
 
@@ -31,13 +31,14 @@ class Node:
 
     title: str  # what errors call it
     saved: Saved
-    hooks: dict[int, Hooks] | None = None  # by output: run on its gradient
-    retainers: dict[int, weakref.ref[Tensor]] | None = None  # the outputs that keep their gradients
-    returns_new_tensors = False  # if so, backward may write into the gradients that this node returns
-    defers = False  # whether backward should pass on a `Deferred` rather than run it
+    hooks: dict[int, Hooks] | None  # by output: run on its gradient
+    retainers: dict[int, weakref.ref[Tensor]] | None  # the outputs that keep their gradients
+    returns_new_tensors: bool  # if so, backward may write into the gradients that this node returns
+    defers: bool  # whether backward should pass on a `Deferred` rather than run it
 
     def __init__(self, edges: list[Edge]) -> None:
-        self.edges = edges
+        self.edges, self.hooks, self.retainers = edges, None, None
+        self.returns_new_tensors = self.defers = False
         self.order = next(_counter)  # always later than its inputs'
 
     def name(self) -> str:
@@ -108,36 +109,13 @@ class Deferred(NamedTuple):
 
 
 class OpNode(Node):
-    """An applied Op, with just the values that its rules read. Making one attaches it to the result."""
+    """An applied Op, with just the values that its rules read."""
 
-    returns_new_tensors = True
-    has_kernel = True  # False where the native forward kernel declined, as the backward one does not check again
-    precision: str | None = None  # of a product, when it was recorded
-
-    def __init__(self, call: Call, args: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> None:
-        self.call = call
-        sources, kept, dropped, results = call.keeping(args)
-        if not sources:
-            return
-        self.sources, self.order, self.edges = sources, next(_counter), []
-        for place in sources:
-            source = args[place]
-            self.edges.append((source, 0) if source._node is None else (source._node, source._output))
-        values, result = [*args, *outputs], outputs[0]
-        for place in dropped:
-            values[place] = None
-        self.saved = Saved(values, kept, results)
-        if call.op.borrows_result:
-            self.saved.borrow(result)
-        if call.op.defers is not None:
-            self.defers = call.op.defers(args[0], result)
-        if call.op.multiplies:
-            self.precision = mode.precision
-        result._node, result._requires_grad = self, True
-
-    @property
-    def title(self) -> str:  # type: ignore[override]
-        return self.call.op.name
+    call: Call
+    sources: tuple[int, ...]  # the places of the operands that the edges lead to
+    has_kernel: bool  # False where the native forward kernel declined, as the backward one does not check again
+    precision: str | None  # of a product, when it was recorded
+    notes: Any  # the op's own
 
     def name(self) -> str:
         return f"{self.title.title().replace('_', '')}Backward"
@@ -174,12 +152,10 @@ class OpNode(Node):
             # kernel(g, *args, *outputs, needs=places, overwrite=bool) gives an array for each operand
             arrays = list(values)
             for place, _, _, _ in self.saved.stamps:
-                arrays[place] = values[place]._array
+                arrays[place] = array_of(values[place])
             computed = kernel(array, *arrays, needs=sources, overwrite=expendable)
         if computed is not NotImplemented:
-            results: list[Tensor | None] = []
-            for place in sources:  # a comprehension would cost a call
-                results.append(wrap(computed[place], call.backend))
+            results: list[Tensor | None] = [wrap(computed[place], call.backend) for place in sources]
         else:
             if deferred is not None:
                 gradient = deferred.backward({0: gradient}, None, False)[0]
@@ -196,3 +172,27 @@ class OpNode(Node):
             if result is not None and result._array.shape != (shape := call.specs[sources[at]].shape):
                 results[at] = result.sum_to_size(shape)
         return results
+
+
+def record(call: Call, args: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> None:
+    """Make a node of this call, and give it to the result, unless no gradient can flow through it."""
+    sources, kept, dropped, results = call.keeping(args)
+    if not sources:
+        return
+    op, values, result = call.op, [*args, *outputs], outputs[0]
+    node = OpNode([_edge(args[place]) for place in sources])
+    for place in dropped:
+        values[place] = None
+    node.title, node.call, node.sources, node.saved = op.name, call, sources, Saved(values, kept, results)
+    node.returns_new_tensors = node.has_kernel = True
+    node.precision = mode.precision if op.multiplies else None
+    if op.borrows_result:
+        node.saved.borrow(result)
+    if op.defers is not None:
+        node.defers = op.defers(args[0], result)
+    result._node, result._requires_grad = node, True
+
+
+def _edge(source: Tensor) -> Edge:
+    """`edge_of` an operand, whose history is fresh."""
+    return (source, 0) if source._node is None else (source._node, source._output)

@@ -13,7 +13,7 @@ import numpy as np
 from microdl._dtype import dtype
 from microdl._engine import forward, writes
 from microdl._engine.call import Call
-from microdl._engine.graph import Deferred, OpNode
+from microdl._engine.graph import Deferred, OpNode, record
 from microdl._engine.precision import widen
 from microdl._engine.state import state, switched
 from microdl._engine.storage import alias
@@ -77,12 +77,13 @@ class Op:
     def __repr__(self) -> str:
         return f"<op {self.name}>"
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_calls": {}}  # a model that is copied or pickled may hold an op of its user's
+
     def __call__(self, *args: Any, out: Tensor | None = None) -> Tensor:
         if out is not None:
             return writes.write(out, self, args)
-        call, args, arrays, tracked = self.prepare(args)  # a call with a star is slower, and every op comes this way
-        if state.observer is None:
-            return self.compute(call, args, arrays, tracked and call.differentiable and state.grad_enabled, None)[0]
+        call, args, arrays, tracked = self.prepare(args)
         return self.run(call, args, arrays, tracked)[0]
 
     def parameter_at(self, place: int) -> str:
@@ -103,19 +104,20 @@ class Op:
         arrays, tracked = [], False
         for arg in args:
             if isinstance(arg, Variable):
-                if arg._base is not None:
-                    arg._refresh()
-                array = arg._array
+                tensor = arg
+                if tensor._base is not None:
+                    tensor._refresh()
+                array = tensor._array
                 arrays.append(array)
-                signature.append((array.shape, array.dtype, arg._backend, arg._strides))
-                tracked = tracked or arg._requires_grad
+                signature.append((array.shape, array.dtype, tensor._backend, tensor._strides))
+                tracked = tracked or tensor._requires_grad
             else:
                 arrays.append(arg)
                 signature.append(arg if self.outline is None else self.outline(arg))
         try:
             call = self._calls.get(key := tuple(signature))
         except TypeError:
-            found = ", ".join(f"{self.parameter_at(place)}: {type(arg).__name__}" for place, arg in enumerate(args))
+            found = ", ".join([f"{self.parameter_at(at)}: {type(arg).__name__}" for at, arg in enumerate(args)])
             raise TypeError(f"{self.name} takes no list or array in place of a Tensor or tuple, got {found}") from None
         if call is None:
             if (converted := self.convert(args)) is not args:
@@ -172,7 +174,7 @@ class Op:
         if carries_tangents:
             outputs[0]._tangents = {}  # shared with the node's copy of the result, and filled in below
         if recording:
-            OpNode(call, args, outputs)
+            record(call, args, outputs)
         if carries_tangents:
             self._carry_tangents(call, args, outputs)
         return outputs

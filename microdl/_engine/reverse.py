@@ -64,8 +64,8 @@ class _Walk:
             if watched:
                 gradient, owned = self._show(node, output, gradient), False
             gradients[output] = gradient
-        wanted = None
-        if self.needed is not None and not any(wanted := [id(step) in self.needed for step, _ in node.edges]):
+        wanted = None if self.needed is None else [id(step) in self.needed for step, _ in node.edges]
+        if wanted is not None and not any(wanted):
             return
         if node.defers and self.may_defer and isinstance(node, OpNode):
             self._send(node.edges[0], Deferred(node, gradient, owned), owned=False)
@@ -119,17 +119,18 @@ class _Walk:
             return
         if isinstance(step, Variable):
             if (key := id(step)) in self.leaves:
-                gradient, owned = self._sum(*self.leaves[key][1:], gradient, owned)
+                gradient, owned = self._sum(self.leaves[key][1:], (gradient, owned))
             self.leaves[key] = step, gradient, owned
         elif (arrived := self.pending.get(step)) is not None:
-            arrived[output] = self._sum(*arrived[output], gradient, owned) if output in arrived else (gradient, owned)
+            arrived[output] = self._sum(arrived[output], (gradient, owned)) if output in arrived else (gradient, owned)
         else:
             self.pending[step] = {output: (gradient, owned)}
             heapq.heappush(self.queue, (-step.order, step))
 
-    def _sum(self, first: Any, first_owned: bool, second: Any, second_owned: bool) -> tuple[Tensor, bool]:
+    def _sum(self, earlier: tuple[Any, bool], later: tuple[Any, bool]) -> tuple[Tensor, bool]:
+        (first, first_owned), (second, second_owned) = earlier, later
         if type(first) is Deferred and type(second) is not Deferred:
-            return self._sum(second, second_owned, first, first_owned)
+            return self._sum(later, earlier)
         first, first_owned = self._dense(first, first_owned)
         if first_owned and type(second) is Deferred and second.node.call.op.add_gradient(first, second):
             self._release(second.node)

@@ -22,22 +22,20 @@ class Saved:
     alias is kept, which gets its history back when it is needed.
     """
 
-    refill: Callable[[], None] | None = None  # if the values were dropped to save memory, what computes them again
+    values: list[Any] | None
+    stamps: list[tuple[int, Counter, int, int]]  # for each tensor: its place, its counter, that count and its writes
+    refill: Callable[[Any], None] | None  # if the values were dropped to save memory, what gives them back to this
 
     def __init__(self, values: list[Any], kept: Sequence[int], results: Mapping[int, int]) -> None:
         for place in results:
             values[place] = without_node(values[place])
-        self.values: list[Any] | None = values
-        self.results = results
-        self.stamps: list[tuple[int, Counter, int, int]] = []
-        for place in kept:
-            tensor = values[place]
-            self.stamps.append((place, tensor._counter, tensor._counter.count, tensor._storage.writes))
+        self.values, self.results, self.refill = values, results, None
+        self.stamps = [_stamp(place, values[place]) for place in kept]
 
     def unpack(self, node: Node) -> list[Any]:
         """The values, unless backward has freed them or a write has spoiled them."""
         if self.refill is not None:
-            self.refill()
+            self.refill(self)
         if (values := self.values) is None:
             raise RuntimeError(
                 f"backward through {node.title} a second time: the first pass freed what it had saved. "
@@ -58,10 +56,11 @@ class Saved:
 
     def is_intact(self) -> bool:
         """Whether no value can have changed even behind backward's back, through `.data` or a pointer."""
-        if (values := self.values) is None:
+        if self.values is None:
             return False
         for place, _, _, writes in self.stamps:
-            if values[place]._storage.writes != writes or values[place]._storage.exposed:
+            tensor = self.values[place]
+            if tensor._storage.writes != writes or tensor._storage.exposed:
                 return False
         return True
 
@@ -86,13 +85,17 @@ class Saved:
                     self.values[place]._tangents = tangents
             self.stamps = [(place, self.values[place]._counter, 0, 0) for place, *_ in self.stamps]
 
-    def drop(self, refill: Callable[[], None]) -> None:
+    def drop(self, refill: Callable[[Saved], None]) -> None:
         """Forget the values until `refill` has called `take_from`."""
         self.values, self.refill = None, refill
 
     def take_from(self, twin: Saved) -> None:
         """Take the values that a repeat of the step saved. Those that both read must not have changed in between."""
         if twin.refill is not None:
-            twin.refill()
+            twin.refill(twin)
         self.values, self.refill = twin.values, None
         self.stamps = [old if old[1] is new[1] else new for old, new in zip(self.stamps, twin.stamps, strict=True)]
+
+
+def _stamp(place: int, tensor: Tensor) -> tuple[int, Counter, int, int]:
+    return place, tensor._counter, tensor._counter.count, tensor._storage.writes

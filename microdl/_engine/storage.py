@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from microdl._engine.state import new_lock, state
 from microdl._engine.strides import Strides, agree, extent, row_major, unless_row_major
-from microdl._engine.variable import Storage, Variable, strides_of, wrap
+from microdl._engine.variable import Storage, Supplied, blank, strides_of, wrap
 from microdl._errors import ShapeError
 from microdl._kernels.backend import META, Array, Backend, hollow
 from microdl._size import Shape
@@ -33,7 +33,7 @@ def opened(tensor: Tensor) -> Storage:
         if tensor._strides is None:
             in_order = array.flags.c_contiguous
         else:
-            in_order = agree(array.shape, array.strides, tuple(step * array.itemsize for step in tensor._strides))
+            in_order = agree(array.shape, array.strides, tuple([step * array.itemsize for step in tensor._strides]))
         if not in_order and tensor._backend is not META:
             storage.followers = {id(tensor): weakref.ref(tensor)}
     return storage
@@ -41,13 +41,10 @@ def opened(tensor: Tensor) -> Storage:
 
 def alias(tensor: Tensor, kind: type[Tensor] | None = None) -> Any:
     """The same elements in the same memory, with no history."""
-    twin = object.__new__(kind or Variable.tensor_class)
+    twin = blank(kind or Supplied.tensor_class)
     with lock:
         share(twin, tensor)
     twin._counter = tensor._counter
-    twin._base = twin._seen = twin._node = twin._grad = twin._hooks = twin._tangents = None
-    twin._requires_grad = False
-    twin._output = 0
     return twin
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from microdl._engine.state import state
 from microdl._engine.strides import Spec, Strides, row_major
@@ -21,22 +21,35 @@ if TYPE_CHECKING:
 Hooks = dict[object, Callable[..., Any]]
 
 
+class Supplied:
+    """What `_tensor.py` gives the engine, once it has been defined."""
+
+    tensor_class: type[Tensor]
+    read_window: Op  # the ops that tie a view to its base by their strides alone
+    write_window: Op
+
+
 class Storage:
     """The memory that a tensor shares with its views and detached aliases. `storage.py` works on it."""
 
-    writes = 0  # of any kind that microdl can see
-    exposed = False  # whether a pointer has left, so that there may be others
-    borrower: weakref.ref[Saved] | None = None  # who must copy the values before they change
+    writes: int  # of any kind that microdl can see
+    exposed: bool  # whether a pointer has left, so that there may be others
+    borrower: weakref.ref[Saved] | None  # who must copy the values before they change
     # The rest is filled in when a second tensor first shares it.
-    array: Array = None  # all of it, as the first tensor had it
+    array: Array  # all of it, as the first tensor had it
     strides: Strides  # and that one's strides
-    followers: dict[int, weakref.ref[Tensor]] | None = None  # while it lies in another order: the tensors over it
+    followers: dict[int, weakref.ref[Tensor]] | None  # while it lies in another order: the tensors over it
+
+    def __init__(self) -> None:
+        self.writes, self.exposed = 0, False
+        self.borrower = self.array = self.followers = None
 
 
 class Counter:
     """The writes that backward must know of. Views and `detach()` share one, and `.data` has its own."""
 
-    count = 0
+    def __init__(self) -> None:
+        self.count = 0
 
 
 class Variable:
@@ -50,10 +63,6 @@ class Variable:
         "_array", "_backend", "_base", "_counter", "_grad", "_hooks", "_node", "_offset", "_output", "_requires_grad",
         "_seen", "_storage", "_strides", "_tangents",
     )  # fmt: skip
-
-    tensor_class: ClassVar[type[Tensor]]
-    _read_window: ClassVar[Op]  # the ops that tie a view to its base by their strides alone
-    _write_window: ClassVar[Op]
 
     _array: Array
     _backend: Backend
@@ -76,7 +85,7 @@ class Variable:
             self._seen = self._counter.count
             is_leaf = self._requires_grad and self._node is None  # and stays one
             if not is_leaf and (base._requires_grad or base._tangents or self._node or self._tangents):
-                self._read_window.retell(self, (base, *window_in(base, self)))
+                Supplied.read_window.retell(self, (base, *window_in(base, self)))
 
     def _take_history(self, other: Variable, recording: bool = True) -> None:
         """Stand where `other` stands in the graph. If nothing is being recorded, only the tangents change."""
@@ -89,17 +98,23 @@ class Variable:
         self._node, self._output, self._requires_grad = new_node, other._output, other._requires_grad
 
 
+def blank(kind: type[Tensor]) -> Tensor:
+    """A tensor with no history, and as yet no memory."""
+    tensor = Variable.__new__(kind)
+    tensor._base = tensor._seen = tensor._node = tensor._grad = tensor._hooks = tensor._tangents = None
+    tensor._requires_grad, tensor._output = False, 0
+    return tensor
+
+
 def wrap(array: Array, backend: Backend, strides: Strides | None = None) -> Tensor:
     """A tensor over a new `array`, with no history. It counts as contiguous however the array lies."""
-    tensor = object.__new__(Variable.tensor_class)
+    tensor = blank(Supplied.tensor_class)
     tensor._array = array
     tensor._backend = backend
     tensor._storage = Storage()
     tensor._counter = Counter()
     tensor._strides = strides
-    tensor._base = tensor._seen = tensor._node = tensor._grad = tensor._hooks = tensor._tangents = None
-    tensor._requires_grad = False
-    tensor._offset = tensor._output = 0
+    tensor._offset = 0
     return tensor
 
 

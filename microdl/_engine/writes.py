@@ -1,7 +1,7 @@
 """Writing in place: the ordinary op, given an output buffer.
 
 Views share memory, so values need no more than that. History does. A write to a view is told to its base as a
-`_write_window`, and each view that is then read takes its history afresh from the base as a `_read_window`.
+`write_window`, and each view that is then read takes its history afresh from the base as a `read_window`.
 """
 
 from __future__ import annotations
@@ -13,12 +13,13 @@ from microdl._dtype import can_cast, dtype
 from microdl._engine import storage
 from microdl._engine.state import state
 from microdl._engine.strides import overlaps
-from microdl._engine.variable import Variable, is_tensor, window_in
+from microdl._engine.variable import Supplied, Variable, is_tensor, window_in
 from microdl._errors import DTypeError, ShapeError
 from microdl._kernels.backend import META
 from microdl._size import Shape
 
 if TYPE_CHECKING:
+    from microdl._engine.call import Call
     from microdl._engine.op import Op
     from microdl._tensor import Tensor
 
@@ -30,6 +31,11 @@ def write(target: Tensor, op: Op, args: tuple[Any, ...]) -> Tensor:
         _make_room(op.name, target, call.shape, call.dtype, args)
     if call.dtype is not target.dtype or call.backend is not target._backend:
         return write_result(op.name, target, op, args, {})
+    return _overwrite(target, call, args, arrays, tracked)
+
+
+def _overwrite(target: Tensor, call: Call, args: tuple[Any, ...], arrays: list[Any], tracked: bool) -> Tensor:
+    op = call.op
     grad_enabled, levels, base = state.grad_enabled, state.levels, target._base
     if base is not None:
         target._refresh()
@@ -55,7 +61,7 @@ def write(target: Tensor, op: Op, args: tuple[Any, ...]) -> Tensor:
         target._take_history(result, grad_enabled)
     else:
         within, _, strides, shift = window_in(base, target)
-        base._write_window.retell(base, (base, result, within, strides, shift, False), grad_enabled)
+        Supplied.write_window.retell(base, (base, result, within, strides, shift, False), grad_enabled)
         target._seen = -1
         target._refresh()  # its own later uses, too, go through the base
     return target

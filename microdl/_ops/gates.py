@@ -30,7 +30,7 @@ class Gated(Fused):
         # A parameter's pointer has often left, for logging or to set it from NumPy. It is small, so it is compared.
         if (node := super().finish(call, args, outputs, recording)[0]._node) is not None:
             exposed = [place for place in call.specs if place and args[place]._storage.exposed]
-            node.snapshots = {place: args[place]._array.tobytes() for place in exposed}  # type: ignore[attr-defined]
+            node.notes = {place: args[place]._array.tobytes() for place in exposed}  # type: ignore[attr-defined]
         return outputs
 
     def kernel_after(self, node: OpNode, deferred: Deferred) -> Callable[..., Any] | None:
@@ -52,9 +52,9 @@ def _is_unchanged(norm: Any) -> bool:
         return False
     for place, _, _, writes in norm.saved.stamps:
         storage = values[place]._storage
-        if storage.writes != writes and place not in norm.snapshots:
+        if storage.writes != writes and place not in norm.notes:
             return False
-        if storage.exposed and (place == 0 or values[place]._array.tobytes() != norm.snapshots.get(place)):
+        if storage.exposed and (place == 0 or values[place]._array.tobytes() != norm.notes.get(place)):
             return False
     return True
 
@@ -76,23 +76,23 @@ class _Recipe(Saved):
 
     def __init__(self, norm: Any, options: tuple[Any, ...]) -> None:
         source, *rest = norm.saved.values[: norm.call.arity]
-        self.norm, self.options, self.values, self.results = norm, options, None, {}
+        self.norm, self.options, self.values, self.results, self.refill = norm, options, None, {}, _Recipe.recompute
         self.arrays = [source._array, *[each._array.copy() if is_tensor(each) else each for each in rest]]
         self.stamps = [(0, source._counter, 0, 0)]  # only to say that there is something to release
         source._storage.borrower = weakref.ref(self)
 
-    def refill(self) -> None:
+    def recompute(self) -> None:
         call = self.norm.call
         outputs = call.kernel(*self.arrays)
         input = self.norm.adopt(wrap(outputs[0] if call.op.extras else outputs, call.backend, call.strides), 0)
         Saved.__init__(self, [input, *self.options, None], (0,), {})
-        self.arrays = self.refill = None  # type: ignore[assignment]
+        self.arrays = None  # type: ignore[assignment]
 
     def copy_values(self) -> None:
         if self.arrays is not None:  # the norm's input is about to change
-            _Recipe.refill(self)
+            self.recompute()
 
-    def drop(self, refill: Callable[[], None]) -> None:
+    def drop(self, refill: Callable[[Saved], None]) -> None:
         self.arrays = None  # type: ignore[assignment]
         super().drop(refill)
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 from microdl import _dtype
 from microdl._device import DeviceLike
-from microdl._engine import Variable, is_tensor
+from microdl._engine import Supplied, is_tensor
 from microdl._ops.creation import as_tensor, empty, tensor
 from microdl._size import Size, integers
 
@@ -48,7 +48,7 @@ class TypedConstructor:
         return is_tensor(instance) and instance.dtype is self.dtype and instance.device.type == self._device
 
     def __or__(self, other: Any) -> Any:
-        return Variable.tensor_class | other  # for annotations
+        return Supplied.tensor_class | other  # for annotations
 
     __ror__ = __or__
 
@@ -73,7 +73,7 @@ def type(input: Tensor, dtype: Any = None, non_blocking: bool = False) -> Tensor
     """This tensor as a dtype, a typed constructor or the name of one; with no argument, the name of its own."""
     if dtype is None:
         return repr(TypedConstructor(input.dtype, input.device.type))
-    if dtype is Variable.tensor_class:
+    if dtype is Supplied.tensor_class:
         dtype = TypedConstructor(_dtype.get_default_dtype())
     if isinstance(dtype, str):
         kinds = (TypedConstructor(each, device) for each in _dtype.DTYPES.values() for device in ("cpu", "cuda"))

@@ -7,7 +7,7 @@ import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from microdl._engine import Variable, is_tensor, state, switched, writes
+from microdl._engine import Supplied, Variable, is_tensor, state, switched, writes
 from microdl._ops.conventions import parameters_of
 
 if TYPE_CHECKING:
@@ -87,7 +87,7 @@ def _overriders(*groups: Iterable[Any]) -> list[Any]:
         is_several = isinstance(arg, (list, tuple)) and arg and not isinstance(arg[0], (int, float))
         for each in arg if is_several else (arg,):
             kind = type(each)
-            if kind is Variable.tensor_class or getattr(kind, "__torch_function__", no_override) is no_override:
+            if kind is Supplied.tensor_class or getattr(kind, "__torch_function__", no_override) is no_override:
                 continue
             if (state.overridable or not is_tensor(each)) and kind not in map(type, found):
                 found.insert(

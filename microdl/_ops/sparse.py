@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from microdl import _dtype
 from microdl._device import DeviceLike
-from microdl._engine import Variable
+from microdl._engine import Supplied
 from microdl._errors import ShapeError
 from microdl._ops.creation import as_tensor, sparse_coo
 from microdl._size import Size, integers
@@ -48,7 +48,7 @@ class SparseTensor:
         return func(*(arg.to_dense() if isinstance(arg, cls) else arg for arg in args), **kwargs or {})
 
     def __getattr__(self, name: str) -> Any:
-        if name.endswith("_") or not callable(getattr(Variable.tensor_class, name, None)):  # a write would be lost
+        if name.endswith("_") or not callable(getattr(Supplied.tensor_class, name, None)):  # a write would be lost
             raise AttributeError(f"a sparse tensor has no {name}; call to_dense() first")
         return getattr(self.to_dense(), name)
 

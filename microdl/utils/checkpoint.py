@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from microdl._engine import Node, is_tensor, state, switched
+from microdl._engine.saved import Saved
 from microdl._kernels.mode import mode
 from microdl._ops.random import get_rng_state, set_rng_state
 from microdl._tensor import Tensor
@@ -38,7 +39,7 @@ def checkpoint(
     output, nodes = _recorded(call)
     outlines, emptied = [node.outline() for node in nodes], [weakref.ref(node.saved) for node in nodes]
 
-    def refill() -> None:
+    def refill(needed: Saved) -> None:
         if versions != [each._version for each in inputs]:
             raise RuntimeError("an argument of checkpoint has been modified by an inplace operation; clone() it first")
         with mode.holding(**settings):

@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 
@@ -67,3 +69,10 @@ def test_tensors_that_the_author_holds_are_left_alone():
 def test_mistakes_are_named(kernel, options, message):
     with pytest.raises((RuntimeError, TypeError), match=f"mine.*{message}"):
         Op("mine", kernel, **options)(leaf(3)).sum().backward()
+
+
+def test_a_model_that_holds_an_op_is_copied_after_it_has_run():
+    model, x = md.nn.Identity(), md.tensor([3.0], requires_grad=True)
+    model.op = hypot
+    model.op(x, x + 1, 1).backward()
+    assert copy.deepcopy(model).op(x, x + 1, 2).item() == 10

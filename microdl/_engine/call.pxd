@@ -1,0 +1,14 @@
+cimport cython
+
+
+@cython.final
+cdef class Call:
+    cdef public object op, arity, shape, strides, operand_dtype, dtype, backend, result_backend, kernel, backward_kernel
+    cdef public dict specs
+    cdef public tuple operands
+    cdef public bint differentiable, widens
+    cdef object _title, _roles, _rules
+    cdef dict _keepings
+
+    cpdef run_native(self, list arrays, out)
+    cpdef keeping(self, args)
