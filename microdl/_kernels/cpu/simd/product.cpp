@@ -39,6 +39,10 @@ struct Trickle {
     INLINE void step() { __builtin_prefetch(next, 0, 2), next += pace; }
 };
 
+// The terms to each prefetch. A tile that is one vector wide is bound by its loads.
+template <int Vectors>
+constexpr int STRIDE = Vectors == 1 ? 2 : 1;
+
 // Rows x Vectors sums stay in registers from the first term to the store.
 template <class T, bool Lanewise, int Rows, int Vectors>
 INLINE void multiply_tile(const Product& p, const Offsets* rows, Trickle& trickle) {
@@ -56,8 +60,7 @@ INLINE void multiply_tile(const Product& p, const Offsets* rows, Trickle& trickl
     do {
         Index offset = run->a, left = p.run_length;
         const char* b = p.b + run->other;
-        do {
-            trickle.step();
+        const auto add_term = [&]() LAMBDA {
             Vector<T> right[Vectors];
             UNROLL for (int j = 0; j < Vectors; j++) right[j] = load(at<T>(b) + j * L);
             UNROLL for (int i = 0; i < Rows; i++) {
@@ -67,7 +70,14 @@ INLINE void multiply_tile(const Product& p, const Offsets* rows, Trickle& trickl
             }
             offset += a_step, b += b_step;
             asm("" : "+r"(offset));  // keeps one index for all the rows
-        } while (--left);
+        };
+        if constexpr (STRIDE<Vectors> == 1) {
+            do trickle.step(), add_term();
+            while (--left);
+        } else {
+            for (; left > 1; left -= 2) trickle.step(), add_term(), add_term();
+            if (left) add_term();
+        }
     } while (++run < p.runs + p.run_count);
 
     const int tail = p.columns - (Vectors - 1) * L;
@@ -98,7 +108,7 @@ INLINE void multiply_tile(const Product& p, const Offsets* rows, Trickle& trickl
 template <class T, bool Lanewise, int Rows, int Vectors>
 void multiply_rows(const Product& p, const Offsets* rows, Index count) {
     const auto fits = [&] { return count >= Rows && (Rows <= 4 || count == Rows || count > Rows + 2); };
-    for (Trickle trickle(p, p.run_count * p.run_length); fits(); rows += Rows, count -= Rows)
+    for (Trickle trickle(p, p.run_count * (p.run_length / STRIDE<Vectors>)); fits(); rows += Rows, count -= Rows)
         multiply_tile<T, Lanewise, Rows, Vectors>(p, rows, trickle);
     if constexpr (Rows > 1)
         if (count) multiply_rows<T, Lanewise, (Rows > 4 ? Rows - 2 : Rows - 1), Vectors>(p, rows, count);
