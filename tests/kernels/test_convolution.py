@@ -119,6 +119,20 @@ def test_one_small_image_with_many_channels_agrees_with_the_oracle(inputs, outpu
         assert max(errors) < 2e-5, pass_name
 
 
+@pytest.mark.parametrize("threads", [7, 12, 16])
+@pytest.mark.parametrize(("inputs", "outputs", "size"), [(70, 256, 6), (33, 200, 6), (50, 130, 34), (97, 40, 30)])
+def test_more_threads_than_blocks_or_panels_agree_with_the_oracle(inputs, outputs, size, threads, isa):
+    runtime.set_num_threads(threads)
+    geometry = geometry_of((2, inputs, size, size), (outputs, inputs, 3, 3), padding=1)
+    arrays = operands(np.random.default_rng(0), geometry)
+    bias = np.linspace(-1, 1, outputs, dtype=np.float32)
+    for name, expected in oracle(*arrays, geometry).items():
+        given = bias if name == "forward" else None
+        expected += 0 if given is None else bias[:, None, None]
+        for choice in choices(geometry, 4, name):
+            assert relative_error(start_with(choice, name, *arrays, geometry, given)[0], expected) < 2e-5, choice
+
+
 @pytest.mark.parametrize("channel", [0, 17, 20])
 def test_an_infinity_in_a_depthwise_input_reaches_only_the_taps_that_meet_it(channel, isa):
     geometry = geometry_of((1, 21, 3, 12), (21, 1, 3, 3), groups=21)
