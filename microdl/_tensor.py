@@ -590,7 +590,7 @@ for _name, _method in publishing.published(vars(Tensor), "microdl", "Tensor.").i
 
 def is_tensor(obj: object) -> TypeGuard[Tensor]:
     """Whether `obj` is a Tensor."""
-    return isinstance(obj, Tensor)
+    return isinstance(obj, Tensor)  # the engine's own is compiled, and public functions are Python's
 
 
 Supplied.tensor_class, Supplied.read_window, Supplied.write_window = Tensor, layout.window, layout.overlay

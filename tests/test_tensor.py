@@ -189,6 +189,12 @@ def test_cdist_of_many_rows_puts_each_at_zero_from_itself(dtype, offset):
     assert microdl.cdist(x.float(), x).dtype is dtype
 
 
+@pytest.mark.parametrize("scale", [1e-24, 1e20])
+def test_cdist_of_many_rows_holds_distances_whose_squares_float32_cannot(scale):
+    x = microdl.randn(150, 64)
+    assert (microdl.cdist(x * scale, x * scale) / scale).allclose(microdl.cdist(x, x))
+
+
 def test_histc_of_values_on_the_edges():
     assert (microdl.arange(11) / 10).histc(10).tolist() == [1] * 9 + [2]
 

@@ -93,8 +93,7 @@ class _Walk:
         if type(gradient) is Deferred:
             self._release(gradient.node)
             _, gradient, owned = gradient
-        if not self.retain_graph:
-            node.saved.release()
+        self._release(node)
         trusted, handed_on, found = self.may_own and node.returns_new_tensors, owned and len(results) == 1, []
         for place, result in enumerate(results):
             if result is not None:

@@ -275,7 +275,7 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = _DISTANCE_
     # The lengths join the one product, a little short, so that equal rows are exactly 0 apart.
     near, far = ((1 - _CANCELLATION) * each.square().sum(-1, True) for each in (left, right))
     left, right = cat([-2 * left, near, near.new_ones(near.shape)], -1), cat([right, far.new_ones(far.shape), far], -1)
-    return (left @ right.mT).float().relu().sqrt().to(dtype)
+    return (left @ right.mT).relu().sqrt().to(dtype)
 
 
 def euclidean_distance(input: Tensor, other: Tensor, dim: int) -> Tensor:

@@ -83,6 +83,8 @@ class _DryRun(Observer):
             self.running[-1].multiply_adds += args[-1].multiply_adds
         elif op in (OPS["matmul"], OPS["linear"]):
             self.running[-1].multiply_adds += math.prod(outputs[0][0]) * args[0].size(-1)
+        elif op.name == "lstm":
+            self.running[-1].multiply_adds += args[0].numel() * args[1].size(-1)
         return tuple(self.stand_in(*each, op.prepare(args)[0].result_backend) for each in outputs)
 
     def module(self, module: Any, args: tuple[Any, ...], proceed: Callable[[], Any]) -> Any:

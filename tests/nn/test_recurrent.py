@@ -79,6 +79,19 @@ def test_lstm_follows_its_equations(device):
     assert 0.4 < np.abs(w_hh).max() <= 3**-0.5
 
 
+def test_a_long_lstm_agrees_with_its_steps_taken_one_by_one():
+    layer, x = nn.LSTM(3, 5, bidirectional=True), microdl.randn(150, 2, 3, requires_grad=True)
+    found = []
+    for output, (_, cell) in (layer(x), layer(rnn.pack_padded_sequence(x, [150, 150]))):
+        output = output if microdl.is_tensor(output) else rnn.pad_packed_sequence(output)[0]
+        found.append([output, cell, *microdl.autograd.grad(output.sin().sum() + cell.sum(), [x, *layer.parameters()])])
+    assert all(swept.allclose(stepped, 1e-4, 1e-4) for swept, stepped in zip(*found, strict=True))
+
+
+def test_summary_counts_both_products_of_an_lstm():
+    assert microdl.summary(nn.LSTM(3, 5), microdl.randn(70, 2, 3)).multiply_adds == 70 * 2 * 4 * 5 * (3 + 5)
+
+
 def test_a_packed_sequence_gets_what_it_would_alone():
     layer, sequences = nn.GRU(2, 3, 2, bidirectional=True), [microdl.randn(length, 2) for length in (1, 4, 3)]
     output, state = layer(rnn.pack_sequence(sequences, enforce_sorted=False))

@@ -151,7 +151,7 @@ cdef class Searching(Lines):
     """Finds each line's first NaN, or else its first largest element. With a `sign` of -1, the smallest."""
 
     cdef float* values
-    cdef int64_t* positions  # or null
+    cdef int64_t* positions  # or null, as it must be for lines along the innermost axis
     cdef float sign
 
     cdef cnp.ndarray find(self, Reduction lines, x, float sign, bint for_positions):

@@ -23,6 +23,7 @@ from microdl.nn.parameter import Parameter
 from microdl.nn.utils.rnn import PackedSequence, restore_order
 
 State = tuple[Tensor, ...]  # (h,), or an LSTM's (h, c)
+_SWEPT_STEPS = 64  # in one op, whose history is wasted where there is no backward
 
 
 def _gru_step(from_input: Tensor, from_hidden: Tensor, hidden: Tensor) -> State:
@@ -32,10 +33,15 @@ def _gru_step(from_input: Tensor, from_hidden: Tensor, hidden: Tensor) -> State:
     return (fresh.addcmul(reset, recalled).tanh().lerp(hidden, keep),)
 
 
-def _lstm_at_once(scores: Tensor, direction: int, state: State, weight: Tensor) -> tuple[Tensor, State]:
-    """The output and the final state of one layer in one direction, in one op."""
-    swept = lstm_sweep(scores if direction == 1 else scores.flip(0), *state, weight)
-    return swept[:-1].clone() if direction == 1 else swept[:-1].flip(0), (swept[-2], swept[-1])
+def _lstm_in_sweeps(scores: Tensor, direction: int, state: State, weight: Tensor) -> tuple[Tensor, State]:
+    """The output and the final state of one layer in one direction."""
+    hiddens = []
+    for stretch in (scores if direction == 1 else scores.flip(0)).split(_SWEPT_STEPS):
+        swept = lstm_sweep(stretch, *state, weight)
+        state = swept[-2], swept[-1]
+        hiddens.append(swept[:-1])
+    output = cat(hiddens)
+    return (output if direction == 1 else output.flip(0)), state
 
 
 class _Kind(NamedTuple):
@@ -246,8 +252,10 @@ class RNNBase(_Recurrent):
                 bias_ih, bias_hh = rest[:2] if self.bias else (None, None)
                 is_plain = data.ndim == 3 and not self.proj_size and all(x.dtype is weight_hh.dtype for x in state)
                 if self.mode == "LSTM" and is_plain:
-                    scores = F.linear(data, weight_ih, rest[0] + rest[1] if self.bias else None)
-                    output, end = _lstm_at_once(scores, direction, state, weight_hh)
+                    scores = F.linear(
+                        data, weight_ih, None if bias_ih is None or bias_hh is None else bias_ih + bias_hh
+                    )
+                    output, end = _lstm_in_sweeps(scores, direction, state, weight_hh)
                 else:
                     steps = split(F.linear(data, weight_ih, bias_ih))  # one large product serves all the steps
                     weight_hr = rest[-1] if self.proj_size else None
