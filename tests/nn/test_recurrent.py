@@ -79,10 +79,11 @@ def test_lstm_follows_its_equations(device):
     assert 0.4 < np.abs(w_hh).max() <= 3**-0.5
 
 
-def test_a_long_lstm_agrees_with_its_steps_taken_one_by_one():
-    layer, x = nn.LSTM(3, 5, bidirectional=True), microdl.randn(150, 2, 3, requires_grad=True)
+@pytest.mark.parametrize(("batch", "size"), [(2, 5), (3, 1), (1, 1), (1, 17)])
+def test_a_long_lstm_agrees_with_its_steps_taken_one_by_one(batch, size):
+    layer, x = nn.LSTM(3, size, bidirectional=True), microdl.randn(150, batch, 3, requires_grad=True)
     found = []
-    for output, (_, cell) in (layer(x), layer(rnn.pack_padded_sequence(x, [150, 150]))):
+    for output, (_, cell) in (layer(x), layer(rnn.pack_padded_sequence(x, [150] * batch))):
         output = output if microdl.is_tensor(output) else rnn.pad_packed_sequence(output)[0]
         found.append([output, cell, *microdl.autograd.grad(output.sin().sum() + cell.sum(), [x, *layer.parameters()])])
     assert all(swept.allclose(stepped, 1e-4, 1e-4) for swept, stepped in zip(*found, strict=True))

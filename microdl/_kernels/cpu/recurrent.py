@@ -24,7 +24,7 @@ def lstm(scores: np.ndarray, hidden: np.ndarray, cell: np.ndarray, weight: np.nd
     for step in range(steps):
         total = matmul(hiddens[step], across)
         each.sigmoid(each.add(total, scores[step], out=total), out=history[step, :, 2 * size :])
-        each.tanh(total[:, 2 * size : 3 * size], out=candidate[step])
+        candidate[step] = each.tanh(total[:, 2 * size : 3 * size])
         cell = each.addcmul(each.mul(keep[step], cells[step]), admit[step], candidate[step], 1)
         hiddens[step + 1], cells[step + 1] = each.mul(reveal[step], each.tanh(cell)), cell
     return np.concatenate([hiddens[1:], cells[-1:]]), history[:-1]
