@@ -100,7 +100,8 @@ def take(x, int axis, bint wraps, *indices):
         taken = take(x.transpose(order), order.index(axis), wraps, *indices)
         return taken if taken is NotImplemented else in_order(taken, order)
     planes, sizes, rest = x.shape[:axis], x.shape[axis:axis + len(indices)], x.shape[axis + len(indices):]
-    if math.prod(planes) == 1 or (positions := slots_of(sizes, wraps, indices)) is None:
+    positions = slots_of(sizes, wraps, indices) if math.prod(planes) > 1 else None
+    if positions is None:
         return NotImplemented
     cdef cnp.ndarray slots = np.ravel(positions), result = empty_floats((*planes, *positions.shape, *rest), ROWS)
     cdef Take job = Take.__new__(Take)
@@ -114,7 +115,8 @@ def take(x, int axis, bint wraps, *indices):
 def take_add(x, values, int axis, bint wraps, *indices):
     """A copy of x with `values` added where the indices point, along the axes from `axis` on."""
     sizes, rest = x.shape[axis:axis + len(indices)], x.shape[axis + len(indices):]
-    if not (is_floats(x) and is_floats(values)) or (positions := slots_of(sizes, wraps, indices)) is None:
+    positions = slots_of(sizes, wraps, indices) if is_floats(x) and is_floats(values) else None
+    if positions is None:
         return NotImplemented
     cdef cnp.ndarray slots = np.ravel(positions), result = clone(x, "rows"), source = dense(values, ROWS)
     cdef Scatter job = Scatter.__new__(Scatter)

@@ -5,7 +5,12 @@
 #pragma once
 #include "dispatch.h"
 #if defined(__AVX2__)
+#pragma GCC diagnostic push
+#if !defined(__clang__)  // GCC 12 warns, at length, of its own intrinsics
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 #endif
 
 #define INLINE inline __attribute__((always_inline))
