@@ -1,7 +1,7 @@
 """Builds the CPU kernels and the engine. Everything else about the package is in pyproject.toml.
 
 Each `name.pyx` in microdl/_kernels/cpu becomes an extension module. If `simd/name.cpp` exists, it is compiled once
-for each instruction set and linked in. So does each `name.py` in microdl/_engine that has a `name.pxd`.
+for each instruction set and linked in. Each `name.py` in microdl/_engine that has a `name.pxd` becomes one too.
 CONTRIBUTING.md and docs/kernels.md say more.
 
 pip builds in a new environment each time, so the files' dates say nothing. Results are kept in build/kernels instead,

@@ -97,7 +97,10 @@ def _where(condition: Value, x: Value, y: Value) -> Value:
 
 
 def _lerp(x: Value, end: Value, weight: Value) -> Value:
-    return weight("Abs")("Less", 0.5).where(x + (end - x) * weight, end + (end - x) * (weight - 1))
+    gap = end - x
+    if x.builder.opset < 9:  # which has no Where
+        return x + gap * weight
+    return weight("Abs")("Less", 0.5).where(x + gap * weight, end + gap * (weight - 1))
 
 
 FORMS: dict[str, Form] = {
