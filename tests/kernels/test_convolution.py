@@ -81,6 +81,23 @@ def test_every_algorithm_agrees_with_the_oracle_on_random_geometries(isa, dtype)
     assert seen == {"direct", "direct-lanewise", "direct-dot"} | ({"winograd"} if dtype is np.float32 else set())
 
 
+@pytest.mark.parametrize(
+    ("space", "stride", "padding", "dilation"),
+    [((14, 15), 1, 12, 12), ((33, 20), 1, 18, 18), ((16, 17), 2, 12, 11), ((9, 9), 3, 20, 8), ((90,), 1, 70, 70)],
+)
+def test_a_wide_dilation_multiplies_no_padding(space, stride, padding, dilation, isa):
+    geometry = geometry_of((3, 128, *space), (40, 128, *[3] * len(space)), stride, padding, dilation)
+    arrays = operands(np.random.default_rng(0), geometry)
+    for name, expected in oracle(*arrays, geometry).items():
+        unpadded = [
+            each for each in choices(geometry, 4, name) if not any(x.meets_padding for x in each.correlation.axes)
+        ]
+        assert unpadded
+        for choice, threads in itertools.product(unpadded, (1, 3)):
+            runtime.set_num_threads(threads)
+            assert relative_error(run_choice(choice, name, *arrays, geometry), expected) < 1e-6, choice
+
+
 def test_depthwise_agrees_with_the_oracle_for_every_compiled_shape(isa):
     rng = np.random.default_rng(0)
     for taps, (stride, dilation) in itertools.product(range(1, 8), [(1, 1), (2, 1), (1, 3)]):
@@ -285,10 +302,10 @@ def test_any_strides_give_the_result_of_a_copy(layout, batch):
         np.testing.assert_array_equal(run(pass_name, *arrays, geometry), expected)
 
 
-def test_activations_come_back_channels_last():
+def test_activations_come_back_channels_last_unless_the_channels_are_few():
     geometry = geometry_of((2, 3, 8, 8), (4, 3, 3, 3))
     y, dx, dw = (run(name, *operands(np.random.default_rng(0), geometry), geometry) for name in PASSES)
-    assert all(array.flags.c_contiguous for array in (np.moveaxis(y, 1, -1), np.moveaxis(dx, 1, -1), dw))
+    assert all(array.flags.c_contiguous for array in (np.moveaxis(y, 1, -1), dx, dw))
 
 
 def test_an_empty_batch_has_a_zero_weight_gradient():

@@ -1,6 +1,7 @@
 """The native float32 kernels other than products, against the ops' plain definitions run in float64."""
 
 import gc
+import itertools
 import sys
 
 import numpy as np
@@ -94,7 +95,10 @@ CALLS = {
     "max_pool3d": (lambda x: F.max_pool3d(x.unsqueeze(2).expand(-1, -1, 3, -1, -1), 2, 1), None),
     "avg_pool": (lambda x: F.avg_pool1d(x.flatten(2), 3, 4, 1), None),
     "interpolate": (lambda x: F.interpolate(x, (9, 4), mode="bicubic"), None),
+    "resizing a few channels": (lambda x: F.interpolate(x[:, :3].repeat(3, 1, 1, 1), (50, 31), mode="bilinear"), None),
+    "pooling a few channels": (lambda x: F.avg_pool2d(x[:, :2].repeat(1, 1, 7, 5), 5, 3, 2), None),
     "softmax": (lambda x: x.softmax(1) + x.log_softmax(-1), None),
+    "softmax on a middle axis": (lambda x: x.repeat(1, 1, 1, 23).softmax(2) + x.log_softmax(0).sum(3, True), None),
     "cross_entropy": (lambda x: F.cross_entropy(x, labels_for(x)), None),
     "cross_entropy with options": (
         lambda x: F.cross_entropy(
@@ -126,6 +130,23 @@ def test_kernel_matches_its_definition(name, isa):
             for found, exact in zip(outcome(function, arrays, np.float32, layout_of), expected, strict=True):
                 scale = np.abs(exact).max() or 1
                 np.testing.assert_allclose(found, exact, rtol=1e-5, atol=1e-5 * scale, err_msg=str(shape))
+
+
+@pytest.mark.parametrize("name", ["softmax", "cross_entropy", "cross_entropy with options"])
+@pytest.mark.parametrize("classes", [1, 2, 3, 5, 21, 32, 33, 64, 65])
+def test_a_few_classes_for_each_of_many_pixels(name, classes, isa):
+    function, arrays = CALLS[name][0], [4 * np.random.default_rng(0).standard_normal((3, classes, 45, 67), np.float32)]
+    expected = outcome(function, arrays, np.float64, lambda: LAYOUTS[0])
+    for layouts in itertools.product(LAYOUTS[:2], repeat=2):
+        for found, exact in zip(outcome(function, arrays, np.float32, iter(layouts).__next__), expected, strict=True):
+            np.testing.assert_allclose(found, exact, rtol=1e-5, atol=1e-5 * (np.abs(exact).max() or 1))
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_a_value_that_is_not_finite_stays_in_its_pixel(name, isa):
+    x = np.random.default_rng(0).choice([0, 1, -3, 200, -3e38, -np.inf, np.inf, np.nan], (2, 3, 500))
+    exact = getattr(microdl.tensor(x), name)(1)
+    np.testing.assert_allclose(getattr(microdl.tensor(x).float(), name)(1), exact, rtol=1e-5, atol=1e-7)
 
 
 @pytest.mark.parametrize("name", ["batch_norm", "group_norm", "layer_norm", "sums", "cross_entropy"])

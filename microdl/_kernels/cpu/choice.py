@@ -25,6 +25,8 @@ SPILL = 40.0  # there, to fetch a vector that has left it
 REVIEW = 0.8  # how much slower a pass is at MAX_ERROR, as so many of its results are then in doubt
 MAX_ERROR = 1e-5  # the estimated relative error allowed to a tiling: half of what is promised
 COARSE_ERROR = 7e-7  # the review doubts as many results of a coarse form as it would with this error in float32
+SHORT_PHASES = 1.15  # how much slower they are, as fewer pixels share each reading of the filters
+MOST_UNPADDED_TAPS = 27  # each one may add a few phases
 MAX_FILTER_BYTES = 1 << 28  # of transformed filters
 
 
@@ -56,6 +58,15 @@ def direct_choices(correlation: Correlation, lanes: int, for_weight: bool) -> It
     if outputs < lanes <= inputs and not for_weight:
         work = groups * outputs * (1.2 * pairs * (math.ceil(inputs / lanes) + 1) + 6 * pixels)
         yield Choice(gather + work, "direct-dot", correlation)
+
+
+def unpadded_choices(correlation: Correlation, lanes: int, for_weight: bool) -> Iterator[Choice]:
+    """The direct algorithm without its products with the padding, where a wide dilation makes them a large share."""
+    if correlation.taps <= MOST_UNPADDED_TAPS and any(axis.shift_step > 1 for axis in correlation.axes):
+        unpadded = correlation.unpadded()
+        if 0 < _count(unpadded)[2] < 0.7 * _count(correlation)[2]:
+            choice = next(direct_choices(unpadded, lanes, for_weight))
+            yield choice._replace(cost=SHORT_PHASES * choice.cost)
 
 
 def rounded_choices(correlation: Correlation, lanes: int, for_weight: bool, form: Form) -> Iterator[Choice]:

@@ -13,6 +13,7 @@ from microdl._kernels.cpu.choice import (
     depthwise_choices,
     direct_choices,
     rounded_choices,
+    unpadded_choices,
     winograd_choices,
 )
 from microdl._kernels.cpu.correlation import Correlation, correlate
@@ -166,6 +167,7 @@ def choices(
         correlation = correlate(geometry, backward)
         if geometry.input_shape[0] and all(axis.phases for axis in correlation.axes):
             found += direct_choices(correlation, lanes, for_weight)
+            found += unpadded_choices(correlation, lanes, for_weight)
             if item == 4:
                 found += depthwise_choices(correlation, lanes)
             if item == 4 and not direct:

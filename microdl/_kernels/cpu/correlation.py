@@ -10,6 +10,7 @@ source, whose target falls into phases: positions a stride apart meet the same f
 The weight gradient is the derivative of either, given its source and its target.
 """
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -97,6 +98,10 @@ class Correlation(NamedTuple):
         ]
         return self._replace(batch=count, axes=tuple(axes))
 
+    def unpadded(self) -> "Correlation":
+        """The same sums, in phases so short that no tap meets the padding."""
+        return self._replace(axes=tuple(map(_unpadded, self.axes)))
+
     def fold(self, lanes: int) -> int:
         """How many adjacent pixels can share a pair of vectors. Only a depthwise filter on a few channels lets them."""
         width = self.axes[2]
@@ -153,3 +158,15 @@ def _trim(axis: Axis) -> Axis:
     if all(phase.positions == 1 for phase in phases):
         axis = axis._replace(source_stride=1, target_stride=1)
     return axis._replace(phases=tuple(phases))
+
+
+def _unpadded(axis: Axis) -> Axis:
+    """Starts a new phase wherever a tap enters the source or leaves it."""
+    phases = []
+    for origin, positions, tap, taps, shift in axis.phases:
+        reads = range(shift, shift + taps * axis.shift_step, axis.shift_step)
+        crossings = {-((read - edge) // axis.source_stride) for read in reads for edge in (0, axis.source_size)}
+        for start, stop in itertools.pairwise([0, *sorted(at for at in crossings if 0 < at < positions), positions]):
+            moved = origin + start * axis.target_stride, stop - start, tap, taps, shift + start * axis.source_stride
+            phases.append(Phase(*moved))
+    return _trim(axis._replace(phases=tuple(phases)))

@@ -2,7 +2,7 @@
 
 cimport numpy as cnp
 
-from microdl._kernels.cpu.walk cimport PIXELS, by_name, dense, is_floats
+from microdl._kernels.cpu.walk cimport PIXELS, ROWS, by_name, dense, is_floats
 
 import math
 from functools import lru_cache
@@ -13,21 +13,23 @@ from microdl._kernels.cpu.matrices import linear, matmul
 
 cnp.import_array()
 
+cdef int FEW_CHANNELS = 3
+
 
 def conv(x, weight, bias, geometry):
-    """(batch, channels, *space) -> (batch, filters, *space), channels-last."""
+    """(batch, channels, *space) -> (batch, filters, *space)."""
     read = pixels_read(geometry, x.shape, geometry.output_shape, weight.shape)
     if read is None or not are_floats(x, weight, bias):
-        return convolution.conv(x, weight, bias, geometry)
-    return as_image(linear(as_rows(x[read] if read else x), as_matrix(weight), bias), geometry.output_shape)
+        return handed_on(convolution.conv(x, weight, bias, geometry))
+    return handed_on(as_image(linear(as_rows(x[read] if read else x), as_matrix(weight), bias), geometry.output_shape))
 
 
 def conv_input_grad(grad, weight, bias, geometry):
-    """(batch, filters, *space) -> (batch, channels, *space), channels-last. The bias serves transposed convolution."""
+    """(batch, filters, *space) -> (batch, channels, *space). The bias serves transposed convolution."""
     read = pixels_read(geometry, geometry.input_shape, grad.shape, weight.shape)
     if read != () or not are_floats(grad, weight, bias):
-        return convolution.conv_input_grad(grad, weight, bias, geometry)
-    return as_image(linear(as_rows(grad), as_matrix(weight).T, bias), geometry.input_shape)
+        return handed_on(convolution.conv_input_grad(grad, weight, bias, geometry))
+    return handed_on(as_image(linear(as_rows(grad), as_matrix(weight).T, bias), geometry.input_shape))
 
 
 def conv_weight_grad(x, grad, geometry):
@@ -61,6 +63,11 @@ def pixels_read(geometry, *shapes):
         return ()
     pays_for_copy = math.prod(geometry.weight_shape) >= 1 << 17
     return tuple([slice(None, None, step) for step in (1, 1, *geometry.stride)]) if pays_for_copy else None
+
+
+cdef handed_on(image):
+    """A result stays channels-last, unless so few channels would leave other ops with rows too short for a vector."""
+    return dense(image, ROWS) if is_floats(image) and cnp.PyArray_DIM(image, 1) <= FEW_CHANNELS else image
 
 
 cdef bint are_floats(first, second, bias) noexcept:

@@ -1,13 +1,13 @@
-"""float32 kernels that work along the innermost axis of memory: softmax, cross-entropy and layer norm."""
+"""float32 kernels that work along one axis: softmax, cross-entropy and layer norm."""
 
 cimport cython
 cimport numpy as cnp
-from libc.stdint cimport int64_t
-from libc.string cimport memset
+from libc.stdint cimport int64_t, uint64_t
 
+from microdl._kernels.cpu.product cimport Matrix, kernels_for
 from microdl._kernels.cpu.runtime cimport Job, ceil_div, isa, threads_for
 from microdl._kernels.cpu.walk cimport (
-    PIXELS, ROWS, Index, by_name, dense, empty_floats, floats, is_floats, is_writable, shape_of,
+    ITEM, PIXELS, ROWS, Index, by_name, dense, empty_floats, floats, is_floats, is_writable, orders_of, shape_of,
 )
 
 import numpy as np
@@ -16,11 +16,14 @@ cnp.import_array()
 
 
 cdef extern from "simd/rows.h" nogil:
+    enum: ABREAST
+
     struct Rows:
         const float* x
         const float* g
         float* out
         Index rows, columns
+        bint abreast
         const float* weight
         const float* bias
         double* mean
@@ -40,49 +43,103 @@ cdef extern from "simd/rows.h" nogil:
 cdef enum:
     TASK = 1 << 14  # elements
     SUMMED_ROWS = 16  # the fewest in a task that has sums of its own
+    SHORT = 32  # columns: rows up to this long go abreast
+    SHORT_APART = 64  # and up to this, if they would have to be transposed otherwise
 
 
 cdef class RowJob(Job):
-    """Applies a function to the rows of x, and of g if there is one. `out` is g where that may be overwritten."""
+    """Applies a function to the rows of x, and of g if there is one. `out` is g where that may be overwritten.
+
+    Short rows, such as a pixel's classes, go abreast: a block of them is copied so that each has a lane of its own.
+    """
 
     cdef Rows rows
     cdef RowsFunction function
     cdef cnp.ndarray x, g, out
     cdef Index out_columns, rows_in_task, tasks
+    cdef bint is_apart  # whether the arrays lie as (planes, columns, plane_rows), for rows that go abreast
+    cdef Index plane_rows
 
-    def __init__(self, cnp.ndarray x, int order, Index columns, cnp.ndarray g=None, bint overwrite=False):
+    cdef int hold(self, cnp.ndarray x, int order, Index columns, cnp.ndarray g, bint overwrite) except -1:
         self.x = dense(x, order)
         if g is not None:
             self.g = dense(g, order)
             overwrite = self.g is not g or (overwrite and is_writable(g))
         self.out = self.g if overwrite else empty_floats(shape_of(x), order)
         self.divide(columns)
+        return 0
+
+    cdef bint hold_along(self, cnp.ndarray x, int axis, cnp.ndarray g, bint overwrite) except -1:
+        """False if no way suits that axis."""
+        cdef Index later, after = 1, columns = x.shape[axis]
+        for later in range(axis + 1, x.ndim):
+            after *= x.shape[later]
+        cdef int order = PIXELS if axis == 1 and orders_of(x) == PIXELS else ROWS
+        self.is_apart = after > 1 and order == ROWS
+        self.plane_rows = after if self.is_apart else cnp.PyArray_SIZE(x) // columns
+        self.rows.abreast = self.plane_rows >= ABREAST // 2 and columns <= (SHORT_APART if self.is_apart else SHORT)
+        if self.is_apart and not self.rows.abreast:
+            if axis != 1:
+                return False
+            order = PIXELS
+        self.hold(x, order, columns, g, overwrite)
+        return True
 
     cdef void divide(self, Index columns) noexcept:
         self.rows.x, self.rows.g, self.rows.out = floats(self.x), floats(self.g), floats(self.out)
         self.rows.rows, self.rows.columns = cnp.PyArray_SIZE(self.x) // columns, columns
         self.out_columns = cnp.PyArray_SIZE(self.out) // self.rows.rows
         self.rows_in_task = max(TASK // (columns + 32), 1 if self.g is None else SUMMED_ROWS)
+        if self.rows.abreast:
+            self.rows_in_task = ceil_div(TASK, columns * ABREAST) * ABREAST
         self.tasks = ceil_div(self.rows.rows, self.rows_in_task)
 
     cdef cnp.ndarray run(self, RowsFunction function):
         self.function = function
-        self.launch(self.tasks, threads_for(3.0 * self.rows.rows * (self.rows.columns + 32)))
+        cdef double cycles = 3.0 * self.rows.rows * (self.rows.columns + (2 if self.rows.abreast else 32))
+        self.launch(self.tasks, threads_for(cycles), self.rows.abreast * 2 * self.rows.columns * ABREAST * ITEM)
         return self.out
 
     cdef void task(self, Py_ssize_t index, char* scratch) noexcept nogil:
         cdef Rows rows = self.rows
         cdef Index first = index * self.rows_in_task, start = first * rows.columns
+        cdef Index stop = min(first + self.rows_in_task, rows.rows)
+        if rows.abreast:
+            while first < stop:
+                first += self.take_block(first, stop, <float*>scratch)
+            return
         rows.x, rows.out = rows.x + start, rows.out + first * self.out_columns
         if rows.g:
             rows.g += start
         rows.mean, rows.variance = rows.mean + first, rows.variance + first
-        rows.rows, rows.sums = min(self.rows_in_task, rows.rows - first), rows.sums + index * 2 * rows.columns
+        rows.rows, rows.sums = stop - first, rows.sums + index * 2 * rows.columns
         self.function(&rows)
         self.finish(first, &rows)
 
-    cdef void finish(self, Index first, const Rows* rows) noexcept nogil:
-        """More work on a task's rows, while they are in the cache."""
+    cdef Index take_block(self, Index first, Index stop, float* scratch) noexcept nogil:
+        """Does some rows abreast, and tells how many."""
+        cdef Rows rows = self.rows
+        rows.x, rows.g, rows.out = scratch, scratch + rows.columns * ABREAST, scratch
+        rows.rows = min(<Index>ABREAST, stop - first, self.plane_rows - first % self.plane_rows)
+        self.move(self.rows.x, rows.x, first, rows.rows, True)
+        if self.rows.g:
+            self.move(self.rows.g, rows.g, first, rows.rows, True)
+        self.function(&rows)
+        if self.finish(first, &rows):
+            self.move(self.rows.out, rows.out, first, rows.rows, False)
+        return rows.rows
+
+    cdef void move(self, const float* array, const float* block, Index first, Index count, bint inward) noexcept nogil:
+        cdef Index columns = self.rows.columns, within = first % self.plane_rows
+        cdef Matrix near = Matrix(<char*>block, ITEM, ABREAST * ITEM)
+        cdef Matrix far = Matrix(<char*>(array + first * columns), columns * ITEM, ITEM)
+        if self.is_apart:
+            far = Matrix(<char*>(array + (first - within) * columns + within), ITEM, self.plane_rows * ITEM)
+        kernels_for(ITEM).copy(&far if inward else &near, &near if inward else &far, count, columns, False)
+
+    cdef bint finish(self, Index first, const Rows* rows) noexcept nogil:
+        """More work on some rows, while they are in the cache. Tells whether they are still wanted."""
+        return True
 
 
 def sum_rows(cnp.ndarray x, cnp.ndarray factor, cnp.ndarray result):
@@ -94,10 +151,12 @@ def sum_rows(cnp.ndarray x, cnp.ndarray factor, cnp.ndarray result):
 
 
 cdef along(RowsFunction function, x, int axis, g=None, bint overwrite=False):
-    if not is_floats(x) or not (g is None or is_floats(g)) or axis not in (1, x.ndim - 1):
+    cdef RowJob job = RowJob.__new__(RowJob)
+    if not (is_floats(x) and (g is None or is_floats(g)) and 0 <= axis < x.ndim):
         return NotImplemented
-    result = RowJob(x, ROWS if axis == x.ndim - 1 else PIXELS, x.shape[axis], g, overwrite).run(function)
-    return result if g is None else (result,)
+    if not job.hold_along(x, axis, g, overwrite):
+        return NotImplemented
+    return job.run(function) if g is None else (job.run(function),)
 
 
 def softmax(x, axis):
@@ -129,7 +188,7 @@ cdef class CrossEntropy(RowJob):
 
     cdef bint take_labels(self, target, weight, int64_t ignored, double smoothing) except -1:
         """False if one is out of range."""
-        cdef Index row, column, classes = self.rows.columns
+        cdef Index row, column, classes = self.rows.columns, counted = 0, strays = 0
         self.target = cnp.PyArray_FROM_OTF(target, cnp.NPY_INT64, cnp.NPY_ARRAY_IN_ARRAY)
         self.weight = None if weight is None else dense(weight, ROWS)
         self.labels, self.rows.weight = <int64_t*>self.target.data, floats(self.weight)
@@ -137,16 +196,24 @@ cdef class CrossEntropy(RowJob):
         for column in range(classes):
             self.class_weight += self.weight_of(column)
         for row in range(self.rows.rows):
-            if self.labels[row] != ignored:
-                if not 0 <= self.labels[row] < classes:
-                    return False
-                self.label_weight += self.weight_of(self.labels[row])
-        return True
+            counted += self.labels[row] != ignored
+            strays += (self.labels[row] != ignored) & (<uint64_t>self.labels[row] >= <uint64_t>classes)
+        self.label_weight = counted if weight is None else 0
+        for row in range(0 if weight is None or strays else self.rows.rows):
+            self.label_weight += 0 if self.labels[row] == ignored else self.weight_of(self.labels[row])
+        return not strays
 
     cdef inline float weight_of(self, Index column) noexcept nogil:
         return self.rows.weight[column] if self.rows.weight else 1
 
-    cdef void finish(self, Index first, const Rows* rows) noexcept nogil:
+    cdef bint finish(self, Index first, const Rows* rows) noexcept nogil:
+        if rows.abreast:
+            self.finish_rows(first, rows, 1, ABREAST)
+        else:
+            self.finish_rows(first, rows, rows.columns, 1)
+        return self.backward
+
+    cdef inline void finish_rows(self, Index first, const Rows* rows, Index row_step, Index step) noexcept nogil:
         cdef Index row, column, label, classes = rows.columns
         cdef float own, scale, upstream, everywhere = self.smoothing / classes
         cdef double loss
@@ -156,34 +223,34 @@ cdef class CrossEntropy(RowJob):
             own = 0 if label == self.ignored else (1 - self.smoothing) * self.weight_of(label)
             if label == self.ignored:
                 self.each[row] = 0
-                memset(values, 0, classes * sizeof(float))
+                for column in range(classes):
+                    values[column * step] = 0
             elif self.backward:
                 upstream = self.each[row]
                 scale = (own + everywhere * self.class_weight) * upstream
                 for column in range(classes):
-                    values[column] *= scale
-                values[label] -= own * upstream
+                    values[column * step] *= scale
+                values[label * step] -= own * upstream
                 for column in range(classes if self.smoothing else 0):
-                    values[column] -= everywhere * self.weight_of(column) * upstream
+                    values[column * step] -= everywhere * self.weight_of(column) * upstream
             else:
-                loss = -own * values[label]
+                loss = -own * values[label * step]
                 for column in range(classes if self.smoothing else 0):
-                    loss -= everywhere * self.weight_of(column) * values[column]
+                    loss -= everywhere * self.weight_of(column) * values[column * step]
                 self.each[row] = loss
-            values += classes
+            values += row_step
 
 
 cdef CrossEntropy labelled(x, target, weight, ignored, smoothing):
-    if not is_floats(x) or not cnp.PyArray_Check(target) or not (weight is None or is_floats(weight)):
+    if not is_floats(x) or x.ndim < 2 or not cnp.PyArray_Check(target) or not (weight is None or is_floats(weight)):
         return None
-    cdef CrossEntropy job = CrossEntropy(x, PIXELS, x.shape[1])
+    cdef CrossEntropy job = CrossEntropy.__new__(CrossEntropy)
+    job.hold_along(x, 1, None, False)
     return job if job.take_labels(target, weight, ignored, smoothing) else None  # the definition names a bad label
 
 
 def cross_entropy(x, target, weight, ignored, str reduction, smoothing):
     cdef CrossEntropy job = labelled(x, target, weight, ignored, smoothing)
-    cdef double total = 0
-    cdef Index row
     if job is None:
         return NotImplemented
     losses = empty_floats(shape_of(target), ROWS)
@@ -191,11 +258,19 @@ def cross_entropy(x, target, weight, ignored, str reduction, smoothing):
     job.run(row_kernels(isa()).log_softmax)
     if reduction == "none":
         return losses
-    for row in range(job.rows.rows):
-        total += job.each[row]
+    cdef double total = sum_of(job.each, job.rows.rows)
     cdef cnp.ndarray result = empty_floats((), ROWS)
     (<float*>result.data)[0] = total / job.label_weight if reduction == "mean" else total
     return result
+
+
+cdef double sum_of(const float* values, Index count) noexcept:
+    """In several float64 totals, so that no addition waits for the last."""
+    cdef double[4] totals = [0, 0, 0, 0]
+    cdef Index place
+    for place in range(count):
+        totals[place % 4] += values[place]
+    return totals[0] + totals[1] + totals[2] + totals[3]
 
 
 def cross_entropy_backward(g, x, target, weight, ignored, str reduction, smoothing, result, *, needs, overwrite):
@@ -222,7 +297,9 @@ cdef RowJob over_last(x, weight, bias, tuple shape, g, bint overwrite):
         return None
     for size in shape:
         columns *= size
-    return RowJob(x, ROWS, columns, g, overwrite)
+    cdef RowJob job = RowJob.__new__(RowJob)
+    job.hold(x, ROWS, columns, g, overwrite)
+    return job
 
 
 def layer_norm(x, weight, bias, shape, eps):

@@ -123,9 +123,34 @@ cdef class Windows(Job):
 
 
 def resample(x, tuple axes, bint transposed):
+    """A pixel of few channels wastes its vector. So if the height changes much, the width is done where it is less."""
     if not is_floats(x):
         return NotImplemented
+    if len(axes) == 2 and x.size >= TASK // 16 and axes[0].length and axes[1].length:
+        down, across = axes
+        if max(down.size, down.length) >= max(x.shape[1] / 3, 2) * min(down.size, down.length):
+            if (down.length < down.size) != transposed:
+                return resample_rows(resample_columns(x, down, transposed), across, transposed)
+            return resample_columns(resample_rows(x, across, transposed), down, transposed)
+    return weighted_sum(x, axes, transposed)
+
+
+cdef weighted_sum(x, tuple axes, bint transposed):
     return Windows(x, axes, transposed).run(window_kernels(isa()).weighted_sum, None, False)
+
+
+cdef resample_rows(x, across, bint transposed):
+    """Along the width alone."""
+    batch, channels, height, width = x.shape
+    rows = dense(x, PIXELS).transpose(0, 2, 1, 3).reshape(batch * height, channels, width)
+    return weighted_sum(rows, (across,), transposed).reshape(batch, height, channels, -1).transpose(0, 2, 1, 3)
+
+
+cdef resample_columns(x, down, bint transposed):
+    """Along the height alone, with a whole row as the channels of one pixel."""
+    batch, channels, height, width = x.shape
+    columns = dense(x, PIXELS).transpose(0, 3, 1, 2).reshape(batch, width * channels, height)
+    return weighted_sum(columns, (down,), transposed).reshape(batch, width, channels, -1).transpose(0, 2, 3, 1)
 
 
 def max_pool(x, tuple axes):

@@ -230,15 +230,18 @@ INLINE void transpose_tall_block(const char* source, Index column_step, char* ta
         put<Accumulate>(at<T>(target, i * row_step), load<T, 4 * sizeof(T)>((const T*)&v[i % 4] + i / 4 * 4));
 }
 
-// Turns a vector from each of an image's three colours into as many pixels, or `Back`. The steps are between vectors.
-template <class T, bool Accumulate, bool Back>
-INLINE void interleave(const char* source, Index source_step, char* target, Index target_step) {
+// Turns a vector from each of an image's few colours into as many pixels, or `Back`. The steps are between vectors.
+template <class T, bool Accumulate, bool Back, int Colours = 3>
+INLINE void interleave(Index colours, const char* source, Index source_step, char* target, Index target_step) {
+    if constexpr (Colours == 3)
+        if (colours == 2) return interleave<T, Accumulate, Back, 2>(colours, source, source_step, target, target_step);
     constexpr int L = LANES<T>;
-    UNROLL for (int out = 0; out < 3; out++) {
+    UNROLL for (int out = 0; out < Colours; out++) {
         decltype(Vector<T>{} < 0) from;
-        UNROLL for (int lane = 0, n = out * L; lane < L; lane++, n++) from[lane] = Back ? lane * 3 + out : n % 3 * L + n / 3;
+        UNROLL for (int lane = 0, n = out * L; lane < L; lane++, n++)
+            from[lane] = Back ? lane * Colours + out : n % Colours * L + n / Colours;
         const auto take = [&](int in) LAMBDA { return permute(load(at<T>(source, in * source_step)), from % L); };
-        put<Accumulate>(at<T>(target, out * target_step), from < L ? take(0) : from < 2 * L ? take(1) : take(2));
+        put<Accumulate>(at<T>(target, out * target_step), from < L ? take(0) : from < 2 * L ? take(1) : take(Colours - 1));
     }
 }
 
@@ -263,6 +266,7 @@ void copy_rows(const Matrix* from_matrix, const Matrix* to_matrix, Index rows, I
     const auto to = [&](Index i, Index j) { return target.data + i * target.row_step + j * target.column_step; };
     Index done_rows = 0, done_columns = 0;  // the corner that vectors cover
     const bool is_transpose = target.column_step == SIZE && source.row_step == SIZE;
+    const auto is_few = [](Index colours) { return colours == 2 || colours == 3; };
     if (target.column_step == SIZE && source.column_step == SIZE) {
         if (copy_narrow_rows<T, Accumulate>(source, target, rows, columns)) return;
         const Index whole = columns / L * L, tail = columns - whole;
@@ -285,12 +289,12 @@ void copy_rows(const Matrix* from_matrix, const Matrix* to_matrix, Index rows, I
                 const T* last = at<T>(from(i, j + L - 1));
                 put<Accumulate>(at<T>(to(i, j)), source.column_step ? permute(load(last), backward) : broadcast(*last));
             }
-    } else if (is_transpose && columns == 3 && target.row_step == 3 * SIZE) {
-        for (done_columns = 3; done_rows + L <= rows; done_rows += L)
-            interleave<T, Accumulate, false>(from(done_rows, 0), source.column_step, to(done_rows, 0), L * SIZE);
-    } else if (is_transpose && rows == 3 && source.column_step == 3 * SIZE) {
-        for (done_rows = 3; done_columns + L <= columns; done_columns += L)
-            interleave<T, Accumulate, true>(from(0, done_columns), L * SIZE, to(0, done_columns), target.row_step);
+    } else if (is_transpose && is_few(columns) && target.row_step == columns * SIZE) {
+        for (done_columns = columns; done_rows + L <= rows; done_rows += L)
+            interleave<T, Accumulate, false>(columns, from(done_rows, 0), source.column_step, to(done_rows, 0), L * SIZE);
+    } else if (is_transpose && is_few(rows) && source.column_step == rows * SIZE) {
+        for (done_rows = rows; done_columns + L <= columns; done_columns += L)
+            interleave<T, Accumulate, true>(rows, from(0, done_columns), L * SIZE, to(0, done_columns), target.row_step);
     } else if (is_transpose) {
         constexpr int WIDE = SIZE == 4 ? L : 4;
         // A plain copy may do some elements twice, so there the last four of a side overlap the ones before.

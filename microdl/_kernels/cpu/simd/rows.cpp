@@ -7,6 +7,7 @@ namespace {
 
 // One row. A formula is a function of `get`, where get(row) loads the current vector of that row.
 struct Row {
+    using Number = float;  // for the row as a whole
     const float *x, *g;
     float* out;
     Index columns;
@@ -39,11 +40,41 @@ struct Row {
         each_vector(columns, [&](Index column, auto lanes) LAMBDA {
             peaks = max(peaks, lanes.filled(lanes.get(x + column), -INF));
         });
-        float peak = peaks[0];
-        UNROLL for (int lane = 1; lane < WIDTH; lane++) peak = max(peak, peaks[lane]);
-        return peak;
+        return largest_lane<float>(peaks);
     }
 };
+
+// The same for a row in each lane, which suits short ones.
+struct Abreast {
+    using Number = Floats;
+    const float *x, *g;
+    float* out;
+    Index columns;
+
+    template <class Formula, class Take>
+    INLINE void each(Formula formula, Take take) const {
+        for (Index at = 0; at < columns * ABREAST; at += ABREAST)
+            take(at, formula([&](const float* row) LAMBDA { return load(row + at); }));
+    }
+    template <class Formula>
+    INLINE void write(Formula formula) const {
+        each(formula, [&](Index at, Floats value) LAMBDA { store(out + at, value); });
+    }
+    template <class Formula>
+    INLINE Floats sum(Formula formula) const {
+        Floats total{};
+        each(formula, [&](Index, Floats value) LAMBDA { total += value; });
+        return total;
+    }
+    INLINE Floats peak() const {
+        Floats peaks = broadcast(-INF);
+        for (Index column = 0; column < columns; column++) peaks = max(peaks, load(x + column * ABREAST));
+        return peaks;
+    }
+};
+
+INLINE float logarithm(float x) { return __builtin_logf(x); }
+INLINE Floats logarithm(Floats x) { return log(x); }
 
 #define FORMULA(value) [&](auto get) LAMBDA { return value; }
 
@@ -58,24 +89,42 @@ INLINE void total(const Rows& all, const Row& row, Index number) {
     all.out[number] = all.g ? row.sum(FORMULA(get(row.x) * get(row.g))) : row.sum(FORMULA(get(row.x)));
 }
 
-INLINE void softmax(const Rows&, const Row& row, Index) {
-    const float peak = row.peak(), scale = 1 / row.sum(FORMULA(exp(get(row.x) - peak)));
-    row.write(FORMULA(exp(get(row.x) - peak) * scale));
+template <class Function>
+INLINE void either_way(const Rows all, Function function) {
+    if (all.abreast)
+        for (Index row = 0; row < all.rows; row += WIDTH)
+            function(Abreast{all.x + row, all.g + row, all.out + row, all.columns});
+    else
+        for (Index start = 0; start < all.rows * all.columns; start += all.columns)
+            function(Row{all.x + start, all.g + start, all.out + start, all.columns});
 }
 
-INLINE void softmax_backward(const Rows&, const Row& row, Index) {
-    const float total = row.sum(FORMULA(get(row.g) * get(row.x)));
-    row.write(FORMULA(get(row.x) * (get(row.g) - total)));
+void softmax(const Rows* rows) {
+    either_way(*rows, [](auto row) LAMBDA {
+        const typename decltype(row)::Number peak = row.peak(), scale = 1 / row.sum(FORMULA(exp(get(row.x) - peak)));
+        row.write(FORMULA(exp(get(row.x) - peak) * scale));
+    });
 }
 
-INLINE void log_softmax(const Rows&, const Row& row, Index) {
-    const float peak = row.peak(), level = __builtin_logf(row.sum(FORMULA(exp(get(row.x) - peak))));
-    row.write(FORMULA(get(row.x) - peak - level));
+void softmax_backward(const Rows* rows) {
+    either_way(*rows, [](auto row) LAMBDA {
+        const typename decltype(row)::Number total = row.sum(FORMULA(get(row.g) * get(row.x)));
+        row.write(FORMULA(get(row.x) * (get(row.g) - total)));
+    });
 }
 
-INLINE void log_softmax_backward(const Rows&, const Row& row, Index) {
-    const float total = row.sum(FORMULA(get(row.g)));
-    row.write(FORMULA(get(row.g) - exp(get(row.x)) * total));
+void log_softmax(const Rows* rows) {
+    either_way(*rows, [](auto row) LAMBDA {
+        const auto peak = row.peak(), level = logarithm(row.sum(FORMULA(exp(get(row.x) - peak))));
+        row.write(FORMULA(get(row.x) - peak - level));
+    });
+}
+
+void log_softmax_backward(const Rows* rows) {
+    either_way(*rows, [](auto row) LAMBDA {
+        const typename decltype(row)::Number total = row.sum(FORMULA(get(row.g)));
+        row.write(FORMULA(get(row.g) - exp(get(row.x)) * total));
+    });
 }
 
 // Standardizes by a float64 mean, which it takes off in two parts.
@@ -117,8 +166,8 @@ INLINE void layer_norm_backward(const Rows& all, const Row& row, Index number) {
 }  // namespace
 
 const RowKernels row_kernels = {
-    each_row<total>, each_row<softmax>, each_row<softmax_backward>, each_row<log_softmax>,
-    each_row<log_softmax_backward>, each_row<layer_norm>, each_row<layer_norm_backward>,
+    each_row<total>, softmax, softmax_backward, log_softmax, log_softmax_backward,
+    each_row<layer_norm>, each_row<layer_norm_backward>,
 };
 
 }  // namespace ISA

@@ -2,10 +2,13 @@
 #pragma once
 #include "dispatch.h"
 
+constexpr int ABREAST = 128;
+
 struct Rows {
     const float *x, *g;  // (rows, columns); the softmaxes' backward gets their result as x
     float* out;
     Index rows, columns;
+    bool abreast;  // for the softmaxes: whether the matrices lie as (columns, ABREAST) instead
 
     // For layer norm.
     const float *weight, *bias;  // (columns,) or null
