@@ -143,9 +143,9 @@ def nan_to_num(
     if not input.is_floating_point():
         return input.clone()
     limits = _dtype.finfo(input.dtype)
-    result = _where(isnan(input), nan or 0.0, input)
-    result = _where(input == math.inf, limits.max if posinf is None else posinf, result)
-    return _where(input == -math.inf, limits.min if neginf is None else neginf, result)
+    result = _where(isnan(input), nan or 0.0, _clamp(input, limits.min, limits.max))
+    result = result if posinf is None else _where(input == math.inf, posinf, result)
+    return result if neginf is None else _where(input == -math.inf, neginf, result)
 
 
 def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:

@@ -10,6 +10,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from microdl import _dtype
 from microdl._engine import is_tensor, linear
 from microdl._errors import DTypeError, ShapeError
@@ -61,7 +63,10 @@ def _family(names: Sequence[str], locate: Callable[..., Any], read_shape: Callab
     """The ops that read, add into and overwrite the positions that `locate` names. With `wraps`, -1 is the last."""
 
     def read_kernel(xp: Any, input: Array, axis: int, wraps: bool, *indices: Array) -> Array:
-        return input[locate(xp, input.shape, axis, wraps, indices)]
+        place = locate(xp, input.shape, axis, wraps, indices)
+        if xp is np and len(place) == 1 and input.flags.c_contiguous:  # several times quicker on short rows
+            return input.take(place[0], 0)
+        return input[place]
 
     def add_kernel(xp: Any, input: Array, values: Array, axis: int, wraps: bool, *indices: Array) -> Array:
         # Long sums need float64, and a GPU has no atomic sums below 32 bits. NumPy's `add.at` is quick only on vectors.
@@ -87,7 +92,7 @@ def _family(names: Sequence[str], locate: Callable[..., Any], read_shape: Callab
         return read(g, axis, wraps, *indices)
 
     def spreading(g: Tensor, source: Any, axis: int, wraps: bool, indices: Sequence[Tensor]) -> Tensor:
-        return add(g.new_zeros(source.shape), g, axis, wraps, *indices)
+        return add(g.new_zeros(()).expand(source.shape), g, axis, wraps, *indices)
 
     def erasing(g: Tensor, axis: int, wraps: bool, indices: Sequence[Tensor]) -> Tensor:
         shape = read_shape(g._array.shape, axis, wraps, *(index._array.shape for index in indices))

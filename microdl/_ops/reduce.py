@@ -339,7 +339,8 @@ def prod(input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype:
 @widened
 def _product_of_rows(factors: Tensor) -> Tensor:
     while paired := len(factors) // 2 * 2:  # neighbours: regrouping [10, 0.1] * 64 by halves would overflow
-        factors = cat([factors[:paired:2] * factors[1:paired:2], factors[paired:]])
+        products = factors[:paired:2] * factors[1:paired:2]
+        factors = products if paired == len(factors) else cat([products, factors[paired:]])
     return factors.clone() if len(factors) else sum(factors, 0) + 1
 
 

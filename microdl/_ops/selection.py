@@ -150,10 +150,11 @@ def nonzero(input: Tensor, *, as_tuple: Literal[False] = False) -> Tensor: ...
 def nonzero(input: Tensor, *, as_tuple: Literal[True]) -> tuple[Tensor, ...]: ...
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Tensor | tuple[Tensor, ...]:
     """The indices of the non-zero elements: a row for each, or with `as_tuple` a vector for each axis."""
-    values = values_of(input)
+    marks = np.atleast_1d(values_of(input)).astype(bool, copy=False)
+    indices = np.unravel_index(np.flatnonzero(marks), marks.shape)  # NumPy searches quickly only in a vector of bools
     if as_tuple:
-        return tuple(tensor(index, device=input.device) for index in np.nonzero(np.atleast_1d(values)))
-    return tensor(np.argwhere(values), device=input.device)
+        return tuple(tensor(index, device=input.device) for index in indices)
+    return tensor(np.array(indices)[: input.ndim].T, device=input.device)
 
 
 def argwhere(input: Tensor) -> Tensor:

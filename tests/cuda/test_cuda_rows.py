@@ -27,6 +27,7 @@ def test_cuda_has_every_formula_of_the_cpu_and_agrees_at_the_extremes(device):
     formulas = importlib.import_module("microdl._kernels.cuda.pointwise").KERNELS
     # Each of these is one kernel as it is.
     generic = {"add_scaled", "addcmul", "addcdiv", "lerp", "floor", "ceil", "trunc", "nearest", "erfinv"}
+    generic |= {"fmod", "floor_divide", "hypot", "logaddexp"}
     assert set(formulas) == set(pointwise.formulas()) - generic
     x = np.array([-np.inf, -200, -20, -3, -0.5, 0, 0.25, 1, 2, 3, 25, 200, np.inf, np.nan], "float32")
     x, y = (each.copy() for each in np.meshgrid(x, x))

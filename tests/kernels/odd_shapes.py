@@ -79,6 +79,7 @@ SWEPT = {
     "huber": lambda x: F.huber_loss(x, x.detach() * 3, reduction="none"),
     "grid_sample": lambda x: F.grid_sample(x, like(x, len(x), *x.shape[2:], x.ndim - 2) * 2, "bilinear", "reflection"),
     "atan2 and remainder": lambda x: x.atan2(x * x + 1) + x % 7,
+    "other functions of two numbers": lambda x: x.fmod(2) + x // 3 + x.hypot(x + 1) + x.logaddexp(-x),
     "three operands": lambda x: x.addcmul(x, x, value=2).addcdiv(x, x * x + 1).lerp(x, 0.3).add(x, alpha=2),
     "bounds": lambda x: x.clamp(-0.5, 0.5) + x.clamp(max=0.5) + x.maximum(-x) + x.minimum(x * x),
     "extremes": lambda x: x.max(0).values + x.min(0).values,

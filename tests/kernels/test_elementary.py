@@ -59,7 +59,9 @@ def test_erfinv_is_accurate_from_zero_to_its_poles(isa):
     np.testing.assert_allclose(KERNELS["erfinv"](x), special.erfinv(x.astype(float)), rtol=4e-7, atol=3e-45)
 
 
-@pytest.mark.parametrize(("name", "function"), [("atan2", np.arctan2), ("remainder", np.remainder)])
+@pytest.mark.parametrize(
+    ("name", "function"), [("atan2", np.arctan2), ("remainder", np.remainder), ("fmod", np.fmod), ("hypot", np.hypot)]
+)
 @pytest.mark.parametrize("decades", [(-40, 37), (-5, 5), (0, 0.5)])
 def test_functions_of_two_numbers_agree_with_float64(isa, name, function, decades):
     rng = np.random.default_rng(0)
@@ -67,6 +69,20 @@ def test_functions_of_two_numbers_agree_with_float64(isa, name, function, decade
     with np.errstate(all="ignore"):
         for left, right in ((x, y), (x.round(), y.round()), (EDGES[:, None], EDGES), (x, 3)):
             assert_close(KERNELS[name](left, right), function(np.float64(left), np.float64(right)))
+
+
+@pytest.mark.parametrize("decades", [(-40, 37), (-3, 3), (0, 0.5)])
+def test_floored_quotients_and_sums_of_exponentials(isa, decades):
+    rng = np.random.default_rng(0)
+    x, y = spread(rng, decades), spread(rng, decades)
+    with np.errstate(all="ignore"):
+        for left, right in ((x, y), (x.round(), y.round()), (EDGES[:, None], EDGES), (x.round(), np.float32(0.1))):
+            found, exact = KERNELS["floor_divide"](left, right), np.float64(left) // np.float64(right)
+            assert_close(found, exact)
+            assert np.array_equal(found[abs(exact) < 2**21], exact[abs(exact) < 2**21])
+            exact = np.logaddexp(np.float64(left), np.float64(right))
+            np.testing.assert_allclose(KERNELS["logaddexp"](left, right), exact, rtol=3e-7, atol=3e-7)
+        assert_close(KERNELS["logaddexp"](-abs(x), 0), np.logaddexp(-abs(np.float64(x)), 0))
 
 
 def gelu_slope(x):

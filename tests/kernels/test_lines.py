@@ -46,8 +46,29 @@ def test_scatter_add(shape, axis, slots):
     assert KERNELS["scatter_add"](x, values, axis, False, index + slots) is NotImplemented
 
 
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+@pytest.mark.parametrize("count", [1, 7])
+def test_gather_and_its_gradient_in_any_order_of_memory(order, count):
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((5, 300, 11), np.float32).transpose(order)
+    for axis in range(3):
+        index = rng.integers(x.shape[axis], size=(*x.shape[:axis], count, *x.shape[axis + 1 :]))
+        index = index.transpose(np.argsort(order)).copy().transpose(order)
+        picked = KERNELS["gather"](x, axis, False, index)
+        assert np.array_equal(picked, np.take_along_axis(x, index, axis))
+        expected, places = x.astype(float), list(np.indices(index.shape))
+        places[axis] = index
+        np.add.at(expected, tuple(places), picked)
+        np.testing.assert_allclose(KERNELS["scatter_add"](x, picked, axis, False, index), expected, rtol=1e-6)
+        for stray in (-1, x.shape[axis]):
+            index.flat[-1] = stray
+            assert KERNELS["gather"](x, axis, False, index) is NotImplemented
+
+
 @pytest.mark.parametrize("name", ["argmax", "argmin"])
-@pytest.mark.parametrize(("shape", "axis"), [((70, 300), 0), ((3, 4, 5, 600), 1), ((40, 2, 9), 1)])
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((70, 300), 0), ((3, 4, 5, 600), 1), ((40, 2, 9), 1), ((900, 3), 1), ((70, 37), 1)]
+)
 def test_a_search_finds_the_first_nan_or_the_first_extreme(isa, name, shape, axis):
     values = np.array([0, -0.0, 1e-45, -1e-45, 1, -1, np.inf, -np.inf, np.nan], np.float32)
     for count in (4, 8, 9):

@@ -1,4 +1,4 @@
-"""Running sums, extremes, searching, sorting and scattering along one axis of a float32 array.
+"""Running sums, extremes, searching, sorting, gathering and scattering along one axis of a float32 array.
 
 It is seen as (planes, length, columns), and a line is one column of one plane. No two tasks share a line.
 """
@@ -11,7 +11,9 @@ from libcpp.algorithm cimport nth_element, partial_sort, sort
 
 from microdl._kernels.cpu.pool cimport empty
 from microdl._kernels.cpu.runtime cimport Job, ceil_div, isa, keep_denormals, threads_for
-from microdl._kernels.cpu.walk cimport ROWS, Index, Reduction, by_name, dense, empty_floats, floats, is_floats
+from microdl._kernels.cpu.walk cimport (
+    ROWS, Index, Reduction, by_name, dense, empty_floats, floats, in_order, is_floats, outermost_first,
+)
 
 import math
 from functools import partial
@@ -26,6 +28,7 @@ cnp.import_array()
 cdef extern from "simd/lines.h" nogil:
     struct LineKernels:
         float (*along)(const float*, Index length, float sign) noexcept nogil
+        Index (*position_of)(const float*, Index length, float value) noexcept nogil
         void (*across)(const float*, int length, Index step, Index lines, float sign, float*, int*) noexcept nogil
 
     const LineKernels* line_kernels(int isa)
@@ -45,16 +48,20 @@ cdef class Lines(Job):
 
     cdef int run(self, cnp.ndarray source, int axis, double cycles, Index scratch_bytes) except -1:
         shape = (<object>source).shape
-        self.source, self.length, self.columns = dense(source, ROWS), shape[axis], math.prod(shape[axis + 1:])
+        self.source = source if source.itemsize == sizeof(int64_t) else dense(source, ROWS)  # indices come dense
+        self.length, self.columns = shape[axis], math.prod(shape[axis + 1:])
         self.strips = math.prod(shape[:axis]) * ceil_div(self.columns, COLUMNS)
         self.tasks = min(self.strips, ceil_div(source.size, TASK_SIZE))
         return self.launch(self.tasks, threads_for(cycles * source.size), scratch_bytes)
 
     cdef void task(self, Py_ssize_t index, char* scratch) noexcept nogil:
-        cdef Index strip, column, across = ceil_div(self.columns, COLUMNS)
-        for strip in range(self.strips * index // self.tasks, self.strips * (index + 1) // self.tasks):
-            column = strip % across * COLUMNS
-            self.strip(strip // across, column, min(COLUMNS, self.columns - column), scratch)
+        cdef Index first = self.strips * index // self.tasks, across = ceil_div(self.columns, COLUMNS)
+        cdef Index _, plane = first // across, column = first % across * COLUMNS
+        for _ in range(first, self.strips * (index + 1) // self.tasks):
+            self.strip(plane, column, min(COLUMNS, self.columns - column), scratch)
+            column += COLUMNS
+            if column >= self.columns:
+                plane, column = plane + 1, 0
 
     cdef void strip(self, Index plane, Index column, Index width, char* scratch) noexcept nogil:
         pass
@@ -151,7 +158,7 @@ cdef class Searching(Lines):
     """Finds each line's first NaN, or else its first largest element. With a `sign` of -1, the smallest."""
 
     cdef float* values
-    cdef int64_t* positions  # or null, as it must be for lines along the innermost axis
+    cdef int64_t* positions  # or null
     cdef float sign
 
     cdef cnp.ndarray find(self, Reduction lines, x, float sign, bint for_positions):
@@ -170,6 +177,8 @@ cdef class Searching(Lines):
         keep_denormals()
         if self.columns == 1:
             self.values[first] = line_kernels(isa()).along(source, self.length, self.sign)
+            if self.positions:
+                self.positions[first] = line_kernels(isa()).position_of(source, self.length, self.values[first])
             return
         line_kernels(isa()).across(source, self.length, self.columns, width, self.sign, self.values + first, positions)
         for line in range(width if self.positions else 0):
@@ -186,11 +195,51 @@ def extremes(float sign, x, tuple axes, bint keepdim):
 
 
 def search(float sign, x, int axis):
-    """`argmax`. NumPy is quick along the innermost axis, but for any other it first transposes the whole array."""
+    """`argmax`, but not of a single line."""
     cdef Reduction lines = Reduction.of(x, (axis,))
-    if lines is None or lines.channels == 1 or lines.pixels >= 1 << 31:
+    if lines is None or lines.samples == lines.channels == 1 or lines.pixels >= 1 << 31:
         return NotImplemented
     return Searching().find(lines, x, sign, True)
+
+
+@cython.final
+cdef class Picking(Lines):
+    """Reads the slot of a line of `x` that each element of the source names."""
+
+    cdef float* result
+    cdef const float* x
+    cdef Index slots
+
+    cdef void strip(self, Index plane, Index column, Index width, char* scratch) noexcept nogil:
+        cdef const int64_t* indices = <int64_t*>self.source.data
+        cdef const float* x = self.x + self.start(plane, self.slots, column)
+        cdef Index step, line, first
+        for step in range(self.length):
+            first = self.start(plane, self.length, column) + step * self.columns
+            for line in range(width):
+                self.result[first + line] = x[indices[first + line] * self.columns + line]
+
+
+cdef cnp.ndarray slots_in(x, int axis, index):
+    """The index as a dense int64, or None unless it is in range and covers x on every other axis."""
+    if not has_lines(x, axis) or not index.size or x.size // x.shape[axis] != index.size // index.shape[axis]:
+        return None
+    slots = np.array(index, np.int64, order="C")  # a copy, which no other thread can change once it is checked
+    return slots if slots.view(np.uint64).max() < x.shape[axis] else None  # the generic form wraps them, or says which
+
+
+def gather(x, int axis, bint wraps, index):
+    """The elements that `index` names, where x has no gaps. The result lies in the same order."""
+    order = outermost_first(x.strides)
+    x, index, axis = x.transpose(order), index.transpose(order), order.index(axis)
+    slots = slots_in(x, axis, index) if x.flags.c_contiguous else None
+    if slots is None:
+        return NotImplemented
+    cdef Picking job = Picking()
+    result = empty_floats(index.shape, ROWS)
+    job.result, job.x, job.slots = floats(result), floats(x), x.shape[axis]
+    job.run(slots, axis, 4, 0)
+    return in_order(result, order)
 
 
 @cython.final
@@ -221,21 +270,23 @@ cdef class Spreading(Lines):
 
 
 def scatter_add(x, values, int axis, bint wraps, index):
-    """A copy of x with `values` added in, where `index` covers x on every other axis. It is gather's gradient."""
-    if not (has_lines(x, axis) and has_lines(values, axis)):
+    """A copy of x with `values` added in. It is gather's gradient."""
+    if not (has_lines(x, axis) and is_floats(values)):
         return NotImplemented
-    if x.size // x.shape[axis] != values.size // values.shape[axis]:
+    order = list(range(x.ndim))
+    if index.shape[axis] == 1 and all(index.strides):  # as from `max`, which lays it out as its own input was
+        order = outermost_first([abs(step) - (size == 1) for step, size in zip(index.strides, index.shape)])
+    x, values, index, axis = x.transpose(order), values.transpose(order), index.transpose(order), order.index(axis)
+    cdef cnp.ndarray indices = slots_in(x, axis, index)
+    if indices is None:
         return NotImplemented
-    cdef cnp.ndarray indices = np.array(index, np.int64, order="C"), result
-    if indices.min() < 0 or indices.max() >= x.shape[axis]:
-        return NotImplemented  # the generic form wraps them, or says which
     cdef Spreading job = Spreading()
     result = clone(x, "rows")
     job.result, job.indices, job.slots = floats(result), <int64_t*>indices.data, x.shape[axis]
     job.run(values, axis, 6, job.slots * sizeof(double) * (values.shape[axis] > SHORT))
-    return result
+    return in_order(result, order)
 
 
-KERNELS = by_name((cumsum, topk, argsort, scatter_add))
+KERNELS = by_name((cumsum, topk, argsort, gather, scatter_add))
 KERNELS |= {"amax": partial(extremes, 1), "amin": partial(extremes, -1)}
 KERNELS |= {"argmax": partial(search, 1), "argmin": partial(search, -1)}

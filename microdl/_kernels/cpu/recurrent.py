@@ -30,6 +30,7 @@ def lstm(scores: np.ndarray, hidden: np.ndarray, cell: np.ndarray, weight: np.nd
     return np.concatenate([hiddens[1:], cells[-1:]]), history[:-1]
 
 
+@np.errstate(all="ignore")
 def lstm_backward(g: np.ndarray, *saved: Any, needs: tuple[int, ...], overwrite: bool) -> Any:
     """The gradients of the scores, the first h and c, and the weight."""
     *_, weight, _, history = saved
@@ -49,9 +50,8 @@ def lstm_backward(g: np.ndarray, *saved: Any, needs: tuple[int, ...], overwrite:
     for step in reversed(range(steps)):
         hidden_grad = each.add(hidden_grad, g[step])
         cell_grad = each.addcmul(cell_grad, hidden_grad, by_cell[step], 1)
-        with np.errstate(all="ignore"):
-            grad[step, :, :3] *= cell_grad[:, None]
-            grad[step, :, 3] *= hidden_grad
+        grad[step, :, :3] *= cell_grad[:, None]
+        grad[step, :, 3] *= hidden_grad
         hidden_grad, cell_grad = matmul(grad[step].reshape(batch, -1), weight), each.mul(cell_grad, keep[step])
     weight_grad = matmul(grad.reshape(-1, 4 * size).T, hiddens.reshape(-1, size)) if 3 in needs else None
     return grad.reshape(steps, batch, -1), hidden_grad, cell_grad, weight_grad

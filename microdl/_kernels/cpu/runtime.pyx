@@ -46,13 +46,10 @@ cdef class Job:
         cdef Py_ssize_t thread, share = round_up(scratch_bytes, APART) + APART
         if tasks < 2 or serial_only:
             threads = 1
-        if threads == 1 and not scratch_bytes and log is None:
-            with nogil:
-                run_alone(self, tasks, NULL)
-            return 0
-        cdef Block block = take_scratch(share * threads)
-        cdef char* memory = block.data  # for each thread: its scratch, then a count
-        share = block.size // threads // APART * APART  # so that a thread's part starts where it did in the last job
+        cdef Block block = take_scratch(share * threads) if threads > 1 or scratch_bytes else None
+        cdef char* memory = NULL  # for each thread: its scratch, then a count
+        if block is not None:  # a thread's part starts where it did in the last job
+            memory, share = block.data, block.size // threads // APART * APART
         if log is not None:
             return run_logged(self, tasks, threads, memory)
         with nogil:
@@ -63,7 +60,7 @@ cdef class Job:
                     count_of(memory, share, thread)[0] = 0
                 for thread in prange(threads, num_threads=threads, schedule="static"):
                     run_thread(self, tasks, thread, threads, memory, share)
-        if share * threads <= KEPT_SCRATCH * thread_count:
+        if block is not None and share * threads <= KEPT_SCRATCH * thread_count:
             keep_scratch(block)
         return 0
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from microdl import _dtype
-from microdl._engine import no_grad
+from microdl._engine import no_grad, relaid
 from microdl._errors import DTypeError, ShapeError
 from microdl._ops.compare import where
+from microdl._ops.creation import arange
+from microdl._ops.gather import put_at
 from microdl._tensor import Tensor
 
 
@@ -17,11 +19,14 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
         if not tensor.numel():
             raise ShapeError("one_hot needs num_classes when there are no labels to tell it from")
         num_classes = max(int(tensor.max()) + 1, 1)
+    labels = tensor.flatten()
+    rows, places = labels.new_zeros(len(labels), num_classes), arange(len(labels), device=labels.device)
     try:
-        return tensor.new_zeros((*tensor.shape, num_classes)).scatter(-1, tensor.unsqueeze(-1), 1)
+        put_at(rows, labels.new_ones(len(labels)), 0, False, places, labels, out=rows)
     except IndexError:
         found = f"from {int(tensor.min())} to {int(tensor.max())}"
         raise ShapeError(f"one_hot needs labels in [0, {num_classes}), got labels {found}") from None
+    return relaid(rows.view(*tensor.shape, num_classes))
 
 
 def padding_row(padding_idx: int | None, rows: int) -> int | None:

@@ -14,6 +14,14 @@ float along(const float* line, Index length, float sign) {
     return lanes_where(sizes != sizes) ? __builtin_nanf("") : sign * largest_lane<float>(peaks);
 }
 
+Index position_of(const float* line, Index length, float value) {
+    for (Index position = 0; position < length; position += WIDTH) {
+        const Floats x = load_first(line + position, min<Index>(WIDTH, length - position));
+        if (const unsigned found = lanes_where((x == value) | (x != x))) return position + __builtin_ctz(found);
+    }
+    return 0;
+}
+
 void across(const float* source, int length, Index step, Index lines, float sign, float* values, int* positions) {
     constexpr int ROWS = 16;  // at a time, so that each row's lines of the cache are used up while they last
     for (int first = 0; first < length; first += min(ROWS, length - first))
@@ -32,6 +40,6 @@ void across(const float* source, int length, Index step, Index lines, float sign
 
 }  // namespace
 
-const LineKernels line_kernels = {along, across};
+const LineKernels line_kernels = {along, position_of, across};
 
 }  // namespace ISA

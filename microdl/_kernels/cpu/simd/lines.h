@@ -4,6 +4,7 @@
 
 struct LineKernels {
     float (*along)(const float* line, Index length, float sign);
+    Index (*position_of)(const float* line, Index length, float value);  // of what `along` found
     // Of source[position * step + line], for a few adjacent lines.
     void (*across)(const float* source, int length, Index step, Index lines, float sign, float* values, int* positions);
 };

@@ -143,6 +143,26 @@ INLINE Floats modulo(Floats x, Floats y) {
     });
 }
 
+INLINE Floats truncated_rest(Floats x, Floats y) { return with_sign_of(x, modulo(abs(x), abs(y))); }
+
+// Python's x // y. Rounding x / y down would make 1 // 0.1 ten and not nine.
+INLINE Floats floored_quotient(Floats x, Floats y) {
+    const Floats rest = truncated_rest(x, y), toward_zero = whole((x - rest) / y);
+    const Floats quotient = (rest != 0) & ((rest < 0) ^ (y < 0)) ? toward_zero - 1 : toward_zero;
+    return y == 0 ? x / y : quotient == 0 ? with_sign_of(x / y, ZERO) : quotient;
+}
+
+// In units of the longer side, so that no square overflows.
+INLINE Floats hypotenuse(Floats x, Floats y) {
+    const Floats longer = larger(abs(x), abs(y)), ratio = smaller(abs(x), abs(y)) / longer;
+    return (abs(x) == INF) | (abs(y) == INF) ? broadcast(INF) : longer == 0 ? ZERO : longer * sqrt(1 + ratio * ratio);
+}
+
+FORMULA(fmod, x, y, truncated_rest(x, y))
+FORMULA(floor_divide, x, y, floored_quotient(x, y))
+FORMULA(hypot, x, y, hypotenuse(x, y))
+FORMULA(logaddexp, x, y, max(x, y) + log1p(full_exp(x == y ? ZERO : -abs(x - y))))
+
 // Of the point (x, y). It is mirrored into the first eighth of the circle, whose upper half is turned back by pi / 4.
 INLINE Floats angle(Floats y, Floats x) {
     constexpr float QUARTER = 1.57079633f;
@@ -204,7 +224,8 @@ constexpr Map MAPS[] = {
     ONE(floor, 1), ONE(ceil, 1), ONE(trunc, 1), ONE(nearest, 1), BOTH(clamp, 1, KEEP),
     {"pow", 2, 8, KEEP, pow}, BOTH(sin, 4, KEEP), BOTH(cos, 4, KEEP), BOTH(huber, 1, KEEP),
     {"remainder", 2, 4, KEEP, remainder}, {"atan2", 2, 4, KEEP, atan2}, BOTH(atan, 4, KEEP), BOTH(erf, 4, KEEP),
-    BOTH(expm1, 4, KEEP), BOTH(log1p, 4, KEEP), {"erfinv", 1, 8, KEEP, erfinv},
+    BOTH(expm1, 4, KEEP), BOTH(log1p, 4, KEEP), {"erfinv", 1, 8, KEEP, erfinv}, {"hypot", 2, 4, KEEP, hypot},
+    {"fmod", 2, 4, KEEP, fmod}, {"floor_divide", 2, 6, KEEP, floor_divide}, {"logaddexp", 2, 6, KEEP, logaddexp},
     BOTH(abs, 1, KEEP), BOTH(square, 1, KEEP), BOTH(reciprocal, 1, KEEP), BOTH(sqrt, 2, KEEP), BOTH(rsqrt, 2, KEEP),
     BOTH(exp, 3, KEEP), BOTH(log, 3, KEEP), BOTH(relu, 1, KEEP), BOTH(leaky_relu, 1, KEEP), BOTH(hardtanh, 1, KEEP),
     BOTH(hardsigmoid, 1, KEEP), BOTH(hardswish, 1, KEEP),
