@@ -71,6 +71,7 @@ put(m, slice(1), i[0]); m.index_put_((i[1] % 2,), x[0, 0], accumulate=True); m.g
 m.gather(1, i.float()); m.scatter(1, i[:, :1] % 4, 1); m.scatter_(1, i[:, :1] % 4, value=2); m.take(i)
 m.scatter_add_(0, i % 3, m.clone()); m.index_select(0, i[0]); m.index_copy(0, i[1, 1:3], m[1:])
 m.take_along_dim(i[:1] % 4, 1); m.index_fill_(1, i[1], 0); b.nonzero(); i.nonzero(as_tuple=True); x.masked_select(b)
+x.relu().nonzero(); x[0, 0, 0].nonzero(); (x[0, 0, 0] * 0).nonzero(); x[:, :0].nonzero(); x.log().nonzero(as_tuple=True)
 m.repeat_interleave(2); (i // 2).unique(return_counts=True); i.abs().flatten().bincount(); x @ m.T; m[0] @ m[1]
 m[:, 0] @ x; x @ x; m.mm(m.T); x.mm(m.T); x.bmm(x.mT); m.mv(m[0]); m[0].outer(m[1]); i @ i.T; m @ m.double().T
 t.addmm(m[0, :3], m, m.T, beta=2, alpha=3); t.baddbmm(x[..., :3], x, x.mT); t.linalg.cross(m.T, m.T.flip(0))

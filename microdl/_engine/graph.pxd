@@ -2,7 +2,7 @@ cimport cython
 
 from microdl._engine.call cimport Call
 from microdl._engine.saved cimport Saved
-from microdl._engine.variable cimport Variable, array_of, wrap
+from microdl._engine.variable cimport Variable, array_of, edge_of, wrap
 
 
 cdef class Node:
@@ -22,4 +22,3 @@ cdef class OpNode(Node):
 
 @cython.locals(result=Variable)
 cpdef record(Call call, tuple args, tuple outputs)
-cdef _edge(Variable source)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from microdl._engine.saved import Saved
 from microdl._engine.state import runs_rules
-from microdl._engine.variable import Hooks, array_of, wrap
+from microdl._engine.variable import Hooks, array_of, edge_of, wrap
 from microdl._errors import ShapeError
 from microdl._kernels.mode import mode
 
@@ -180,7 +180,7 @@ def record(call: Call, args: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> No
     if not sources:
         return
     op, values, result = call.op, [*args, *outputs], outputs[0]
-    node = OpNode([_edge(args[place]) for place in sources])
+    node = OpNode([edge_of(args[place]) for place in sources])
     for place in dropped:
         values[place] = None
     node.title, node.call, node.sources, node.saved = op.name, call, sources, Saved(values, kept, results)
@@ -191,8 +191,3 @@ def record(call: Call, args: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> No
     if op.defers is not None:
         node.defers = op.defers(args[0], result)
     result._node, result._requires_grad = node, True
-
-
-def _edge(source: Tensor) -> Edge:
-    """`edge_of` an operand, whose history is fresh."""
-    return (source, 0) if source._node is None else (source._node, source._output)

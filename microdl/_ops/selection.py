@@ -151,7 +151,10 @@ def nonzero(input: Tensor, *, as_tuple: Literal[True]) -> tuple[Tensor, ...]: ..
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Tensor | tuple[Tensor, ...]:
     """The indices of the non-zero elements: a row for each, or with `as_tuple` a vector for each axis."""
     marks = np.atleast_1d(values_of(input)).astype(bool, copy=False)
-    indices = np.unravel_index(np.flatnonzero(marks), marks.shape)  # NumPy searches quickly only in a vector of bools
+    indices = [np.flatnonzero(marks)]  # NumPy searches quickly only in a vector of bools
+    for size in marks.shape[:0:-1]:
+        outer = indices[0] // max(size, 1)
+        indices[:1] = outer, indices[0] - outer * size
     if as_tuple:
         return tuple(tensor(index, device=input.device) for index in indices)
     return tensor(np.array(indices)[: input.ndim].T, device=input.device)

@@ -218,6 +218,10 @@ def test_layers_have_pytorchs_attributes():
 ELEMENT_WEIGHTS = rng.uniform(0.5, 2, MATRIX)
 FUNCTIONS = {
     "normalize": lambda F, x, w: F.normalize(x, 3, 0) + F.normalize(x * 0),
+    "cosines of all pairs": lambda F, x, w: F.cosine_similarity(x[:, None], x * w, 2),
+    "cosines along a stretched axis": lambda F, x, w: (
+        F.cosine_similarity(x, w[:, :1]) + F.cosine_similarity(x, w[0], 0)[0]
+    ),
     "one_hot": lambda F, x, w: F.one_hot(x.argmax(1), 4) * x + F.one_hot(x.argmax(0)).sum(),
     "weighted mse": lambda F, x, w: F.mse_loss(x, w, weight=w),
     "weighted l1": lambda F, x, w: F.l1_loss(x, w, weight=w),

@@ -76,4 +76,16 @@ def prelu_backward(g: np.ndarray, x: np.ndarray, slopes: np.ndarray, result: Non
     return x_grad if x_grad is NotImplemented else (x_grad, summed)
 
 
-KERNELS = {kernel.__name__: kernel for kernel in (pow, round, norm, embed, clone, flip, prelu_backward)}
+@np.errstate(all="ignore")
+def div_backward(g: np.ndarray, x: Any, y: Any, result: None, *, needs: tuple[int, ...], overwrite: bool) -> Any:
+    """Where the divisor is broadcast, as a norm is, its gradient is summed first and divided after."""
+    if needs != (0, 1) or x.shape != g.shape or 8 * y.size > g.size or g.size < 1 << 12:
+        return NotImplemented
+    summed = channels.sum_to_size_of(y, x, g) if g.dtype == np.float32 else NotImplemented
+    if summed is NotImplemented or not (np.isfinite(summed).all() and abs(y).min() > 1e-6):  # g * x may leave float32
+        return NotImplemented
+    x_grad = pointwise.KERNELS["div"](g, y)
+    return x_grad if x_grad is NotImplemented else (x_grad, np.asarray(-summed / y / y))
+
+
+KERNELS = {each.__name__: each for each in (pow, round, norm, embed, clone, flip, prelu_backward, div_backward)}

@@ -10,6 +10,8 @@ from microdl._kernels.cpu.pool cimport empty
 from microdl._kernels.cpu.runtime cimport Job, ceil_div, isa, threads_for
 from microdl._kernels.cpu.walk cimport PIXELS, Index, by_name, dense, empty_floats, is_floats, shape_of
 
+import numpy as np
+
 from microdl._kernels.axis_maps import Adaptive, table_of
 
 cnp.import_array()
@@ -123,34 +125,36 @@ cdef class Windows(Job):
 
 
 def resample(x, tuple axes, bint transposed):
-    """A pixel of few channels wastes its vector. So if the height changes much, the width is done where it is less."""
     if not is_floats(x):
         return NotImplemented
-    if len(axes) == 2 and x.size >= TASK // 16 and axes[0].length and axes[1].length:
-        down, across = axes
-        if max(down.size, down.length) >= max(x.shape[1] / 3, 2) * min(down.size, down.length):
-            if (down.length < down.size) != transposed:
-                return resample_rows(resample_columns(x, down, transposed), across, transposed)
-            return resample_columns(resample_rows(x, across, transposed), down, transposed)
-    return weighted_sum(x, axes, transposed)
+    if len(axes) == 1 or x.size < TASK // 16 or not goes_by_axes(axes[0], axes[1], x.shape[1]):
+        return Windows(x, axes, transposed).run(window_kernels(isa()).weighted_sum, None, False)
+    if (axes[0].length < axes[0].size) != transposed:  # the others are done where the first axis is shorter
+        return along_others(along_first(x, axes[0], transposed), axes[1:], transposed)
+    return along_first(along_others(x, axes[1:], transposed), axes[0], transposed)
 
 
-cdef weighted_sum(x, tuple axes, bint transposed):
-    return Windows(x, axes, transposed).run(window_kernels(isa()).weighted_sum, None, False)
+cdef bint goes_by_axes(first, second, Index channels) except -1:
+    """Whether two passes are quicker than one: where windows overlap much, or a pixel would waste its vector."""
+    tall, wide = [len(table_of(each).sources) / max(each.size, each.length) for each in (first, second)]
+    if not (tall and wide):
+        return False
+    gain = max(tall * wide / (tall + wide), first.size / first.length, first.length / first.size)
+    return gain >= max(channels / 3, 2) or tall * wide >= 3 * (tall + wide)
 
 
-cdef resample_rows(x, across, bint transposed):
-    """Along the width alone."""
-    batch, channels, height, width = x.shape
-    rows = dense(x, PIXELS).transpose(0, 2, 1, 3).reshape(batch * height, channels, width)
-    return weighted_sum(rows, (across,), transposed).reshape(batch, height, channels, -1).transpose(0, 2, 1, 3)
+cdef along_first(x, axis, bint transposed):
+    """Along the first axis of space, with all that lies inside it as the channels of one pixel."""
+    pixels = np.moveaxis(dense(x, PIXELS), 1, -1)
+    result = resample(pixels.reshape(*pixels.shape[:2], -1).swapaxes(1, 2), (axis,), transposed)
+    return np.moveaxis(result.swapaxes(1, 2).reshape(len(x), -1, *pixels.shape[2:]), -1, 1)
 
 
-cdef resample_columns(x, down, bint transposed):
-    """Along the height alone, with a whole row as the channels of one pixel."""
-    batch, channels, height, width = x.shape
-    columns = dense(x, PIXELS).transpose(0, 3, 1, 2).reshape(batch, width * channels, height)
-    return weighted_sum(columns, (down,), transposed).reshape(batch, width, channels, -1).transpose(0, 2, 3, 1)
+cdef along_others(x, tuple axes, bint transposed):
+    """Along the others, with the first as more of the batch."""
+    planes = dense(x, PIXELS).swapaxes(1, 2)
+    result = resample(planes.reshape(-1, *planes.shape[2:]), axes, transposed)
+    return result.reshape(len(x), -1, *result.shape[1:]).swapaxes(1, 2)
 
 
 def max_pool(x, tuple axes):
