@@ -6,7 +6,7 @@ from microdl._engine.variable cimport Variable, edge_of, is_tensor, wrap
 
 @cython.final
 cdef class _Walk:
-    cdef list queue
+    cdef list queue, additions
     cdef dict pending, leaves, found
     cdef object targets, needed
     cdef bint retain_graph, may_own, may_defer
@@ -22,7 +22,8 @@ cdef class _Walk:
     cdef _dense(self, gradient, owned)
     cdef _send(self, edge, gradient, owned)
     cdef _sum(self, earlier, later)
+    cdef _add_into(self, Variable total, Variable gradient)
+    cdef _add_up(self)
 
 
-cdef _add_into(Variable total, Variable gradient)
 cpdef accumulate(Variable tensor, Variable gradient, owned)

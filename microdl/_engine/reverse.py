@@ -14,6 +14,8 @@ from microdl._engine.storage import relaid
 from microdl._engine.strides import overlaps, preserving
 from microdl._engine.variable import Hooks, Variable, edge_of, is_tensor, spec_of, wrap
 from microdl._errors import DTypeError, ShapeError
+from microdl._kernels.backend import Array
+from microdl._kernels.cpu.pointwise import add_each
 
 if TYPE_CHECKING:
     from microdl._tensor import Tensor
@@ -34,14 +36,17 @@ class _Walk:
         self.targets = set() if targets is None else {id(edge_of(target)[0]) for target in targets}
         self.needed = None if targets is None else _leading_to(self.targets, [output for output, _ in seeds])
         self.found: dict[tuple[int, int], Tensor] = {}  # the gradients of the targets
+        self.additions: list[tuple[Array, Array]] = []  # (total, gradient)
         self.retain_graph = retain_graph
         self.may_own, self.may_defer = not (state.grad_enabled or state.levels), not runs_rules()
         for output, gradient in seeds:
             self._send(edge_of(output), gradient, owned=False)
 
     def run(self) -> None:
+        self._add_up()
         while self.queue:
             self._visit(heapq.heappop(self.queue)[1])
+            self._add_up()
         for key in list(self.leaves):
             leaf, gradient, owned = self.leaves.pop(key)
             if type(gradient) is Deferred:
@@ -136,16 +141,22 @@ class _Walk:
             return first, True
         second, second_owned = self._dense(second, second_owned)
         if first_owned or second_owned:
-            return _add_into(first, second) if first_owned else _add_into(second, first), True
+            return self._add_into(first, second) if first_owned else self._add_into(second, first), True
         return first + second, self.may_own
 
+    def _add_into(self, total: Tensor, gradient: Tensor) -> Tensor:
+        """`total.add_(gradient)`. Nothing else can see `total`, so on the CPU it waits for the node's other sums."""
+        array, other = total._array, gradient._array
+        matches = array.shape == other.shape and array.dtype == other.dtype
+        if not (matches and total._backend is CPU is gradient._backend and state.observer is None):
+            return total.add_(gradient)
+        self.additions.append((array, other))
+        return total
 
-def _add_into(total: Tensor, gradient: Tensor) -> Tensor:
-    """`total.add_(gradient)`. Nothing else can see `total`, so a native kernel may do it, and no version is counted."""
-    array, other, backend = total._array, gradient._array, total._backend
-    matches = array.shape == other.shape and array.dtype == other.dtype and backend is gradient._backend
-    add = backend.kernels.get("add") if matches and state.observer is None else None
-    return total.add_(gradient) if add is None or add(array, other, out=array) is NotImplemented else total
+    def _add_up(self) -> None:
+        if self.additions:
+            add_each(self.additions)
+            self.additions.clear()
 
 
 def backward(seeds: Seeds, retain_graph: bool, create_graph: bool, inputs: Sequence[Tensor] | None = None) -> None:

@@ -157,7 +157,7 @@ def nonzero(input: Tensor, *, as_tuple: bool = False) -> Tensor | tuple[Tensor, 
         indices[:1] = outer, indices[0] - outer * size
     if as_tuple:
         return tuple(tensor(index, device=input.device) for index in indices)
-    return tensor(np.array(indices)[: input.ndim].T, device=input.device)
+    return tensor(np.array(indices)[: input.ndim].T, device=input.device)  # a 0-d input gets no column
 
 
 def argwhere(input: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy import special
 
+import microdl
 from microdl._dtype import from_numpy_dtype
 from microdl._kernels.cpu import KERNELS
 
@@ -77,12 +78,25 @@ def test_floored_quotients_and_sums_of_exponentials(isa, decades):
     x, y = spread(rng, decades), spread(rng, decades)
     with np.errstate(all="ignore"):
         for left, right in ((x, y), (x.round(), y.round()), (EDGES[:, None], EDGES), (x.round(), np.float32(0.1))):
-            found, exact = KERNELS["floor_divide"](left, right), np.float64(left) // np.float64(right)
-            assert_close(found, exact)
-            assert np.array_equal(found[abs(exact) < 2**21], exact[abs(exact) < 2**21])
+            assert_close(KERNELS["floor_divide"](left, right), np.float64(left) // np.float64(right))
+            assert np.array_equal(KERNELS["floor_divide"](left, right), left // right, equal_nan=True)
             exact = np.logaddexp(np.float64(left), np.float64(right))
             np.testing.assert_allclose(KERNELS["logaddexp"](left, right), exact, rtol=3e-7, atol=3e-7)
         assert_close(KERNELS["logaddexp"](-abs(x), 0), np.logaddexp(-abs(np.float64(x)), 0))
+
+
+def test_whole_quotients_and_hypotenuses_are_exact(isa):
+    x = np.arange(2**22, 2**25, 701, np.float32)
+    assert np.array_equal(KERNELS["floor_divide"](x, 3), x // 3)
+    m, n = np.indices((50, 50), np.float32)
+    assert np.array_equal(KERNELS["hypot"](m * m - n * n, 2 * m * n), m * m + n * n)
+
+
+@pytest.mark.parametrize(("size", "divisor", "upstream"), [(1e-20, 1e-5, 1e-20), (1e25, 1e20, 1e20), (1e-30, 1e-25, 1)])
+def test_a_divisors_gradient_keeps_its_range(size, divisor, upstream):
+    x, y = microdl.full((64, 64), size, requires_grad=True), microdl.full((64,), divisor, requires_grad=True)
+    (x / y).backward(microdl.full((64, 64), upstream))
+    np.testing.assert_allclose(y.grad, -64 * upstream * size / divisor**2, rtol=1e-5)
 
 
 def gelu_slope(x):

@@ -79,6 +79,10 @@ CALLS = {
     "sums": (lambda x: x.sum() * 0.01 + sum(x.mean(axes, True) for axes in (0, 1, (2, 3), (0, 2, 3))), None),
     "cat": (lambda x, y: microdl.cat([microdl.cat([x, y], 1)] * 2, 3), lambda s: [(s[0], 3, *s[2:])]),
     "dense block": (lambda x, y: microdl.cat([x, (z := microdl.cat([x, y * 2], 1)) * 3, z, x], 1) * 2, lambda s: [s]),
+    "growing features": (
+        lambda x, y: sum(microdl.cat([x, y, x * y, y, y * 3][:count], 1).square().sum(1) for count in (2, 3, 5, 4)),
+        lambda s: [s],
+    ),
     "copies": (lambda x: x.clone().flatten(1) + x.contiguous().view(len(x), -1), None),
     "linear": (lambda x, w, b: F.linear(x, w, b), lambda s: [(11, s[3]), (11,)]),
     "batch_norm": (lambda x, w, b: F.batch_norm(x, None, None, w, b, training=True), channel_vectors),

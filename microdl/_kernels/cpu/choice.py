@@ -25,8 +25,8 @@ SPILL = 40.0  # there, to fetch a vector that has left it
 REVIEW = 0.8  # how much slower a pass is at MAX_ERROR, as so many of its results are then in doubt
 MAX_ERROR = 1e-5  # the estimated relative error allowed to a tiling: half of what is promised
 COARSE_ERROR = 7e-7  # the review doubts as many results of a coarse form as it would with this error in float32
-SHORT_PHASES = 1.15  # how much slower they are, as fewer pixels share each reading of the filters
-MOST_UNPADDED_TAPS = 27  # each one may add a few phases
+SHORT_PHASES = 1.15  # how much slower an unpadded correlation is, as fewer pixels share each reading of the filters
+MOST_UNPADDED_TAPS = 27  # every tap may add phases to it
 MAX_FILTER_BYTES = 1 << 28  # of transformed filters
 
 

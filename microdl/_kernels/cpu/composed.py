@@ -82,7 +82,9 @@ def div_backward(g: np.ndarray, x: Any, y: Any, result: None, *, needs: tuple[in
     if needs != (0, 1) or x.shape != g.shape or 8 * y.size > g.size or g.size < 1 << 12:
         return NotImplemented
     summed = channels.sum_to_size_of(y, x, g) if g.dtype == np.float32 else NotImplemented
-    if summed is NotImplemented or not (np.isfinite(summed).all() and abs(y).min() > 1e-6):  # g * x may leave float32
+    if summed is NotImplemented or not 1e-20 < abs(summed).max() < np.inf:  # g * x left float32's range
+        return NotImplemented
+    if not abs(y).min() > 1e-6:  # or a few products may have, and so small a divisor would make them count
         return NotImplemented
     x_grad = pointwise.KERNELS["div"](g, y)
     return x_grad if x_grad is NotImplemented else (x_grad, np.asarray(-summed / y / y))

@@ -47,9 +47,9 @@ cdef class Lines(Job):
     cdef Index length, columns, strips, tasks
 
     cdef int run(self, cnp.ndarray source, int axis, double cycles, Index scratch_bytes) except -1:
+        """`source` must be dense."""
         shape = (<object>source).shape
-        self.source = source if source.itemsize == sizeof(int64_t) else dense(source, ROWS)  # indices come dense
-        self.length, self.columns = shape[axis], math.prod(shape[axis + 1:])
+        self.source, self.length, self.columns = source, shape[axis], math.prod(shape[axis + 1:])
         self.strips = math.prod(shape[:axis]) * ceil_div(self.columns, COLUMNS)
         self.tasks = min(self.strips, ceil_div(source.size, TASK_SIZE))
         return self.launch(self.tasks, threads_for(cycles * source.size), scratch_bytes)
@@ -103,7 +103,7 @@ def cumsum(x, int axis):
     cdef RunningSums job = RunningSums()
     result = empty_floats(x.shape, ROWS)
     job.result = floats(result)
-    job.run(x, axis, 3, 0)
+    job.run(dense(x, ROWS), axis, 3, 0)
     return result
 
 
@@ -145,7 +145,7 @@ def topk(x, int axis, bint descending, Index count):
     cdef cnp.ndarray result = empty((*x.shape[:axis], count, *x.shape[axis + 1:]), np.dtype(np.int64))
     cdef Ranking job = Ranking()
     job.result, job.count, job.inversion = <int64_t*>result.data, count, 0xFFFFFFFFU * descending
-    job.run(x, axis, 10, x.shape[axis] * sizeof(uint64_t))
+    job.run(dense(x, ROWS), axis, 10, x.shape[axis] * sizeof(uint64_t))
     return result
 
 
@@ -195,7 +195,7 @@ def extremes(float sign, x, tuple axes, bint keepdim):
 
 
 def search(float sign, x, int axis):
-    """`argmax`, but not of a single line."""
+    """`argmax`. NumPy is quick for a single line."""
     cdef Reduction lines = Reduction.of(x, (axis,))
     if lines is None or lines.samples == lines.channels == 1 or lines.pixels >= 1 << 31:
         return NotImplemented
@@ -269,13 +269,19 @@ cdef class Spreading(Lines):
                     result[step * gap] += sums[step]
 
 
+cdef list order_searched(index):
+    """The order in memory of the array in which `search` found these positions, which its gradient should have too.
+
+    The searched axis has size 1 now, so its stride ties with that of the next one out, and is made to lose.
+    """
+    return outermost_first([abs(step) - (size == 1) for step, size in zip(index.strides, index.shape)])
+
+
 def scatter_add(x, values, int axis, bint wraps, index):
     """A copy of x with `values` added in. It is gather's gradient."""
     if not (has_lines(x, axis) and is_floats(values)):
         return NotImplemented
-    order = list(range(x.ndim))
-    if index.shape[axis] == 1 and all(index.strides):  # as from `max`, which lays it out as its own input was
-        order = outermost_first([abs(step) - (size == 1) for step, size in zip(index.strides, index.shape)])
+    order = order_searched(index) if index.shape[axis] == 1 and all(index.strides) else list(range(x.ndim))
     x, values, index, axis = x.transpose(order), values.transpose(order), index.transpose(order), order.index(axis)
     cdef cnp.ndarray indices = slots_in(x, axis, index)
     if indices is None:
@@ -283,7 +289,7 @@ def scatter_add(x, values, int axis, bint wraps, index):
     cdef Spreading job = Spreading()
     result = clone(x, "rows")
     job.result, job.indices, job.slots = floats(result), <int64_t*>indices.data, x.shape[axis]
-    job.run(values, axis, 6, job.slots * sizeof(double) * (values.shape[axis] > SHORT))
+    job.run(dense(values, ROWS), axis, 6, job.slots * sizeof(double) * (values.shape[axis] > SHORT))
     return in_order(result, order)
 
 

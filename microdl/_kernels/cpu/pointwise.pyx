@@ -10,6 +10,8 @@ from microdl._kernels.cpu.walk cimport (
     orders_of,
 )
 
+import numpy as np
+
 cnp.import_array()
 
 
@@ -144,6 +146,45 @@ def formulas():
     return kernels
 
 
+def add_each(list pairs):
+    """`total += gradient` for each pair of one shape and type. Neighbours, as the pieces from `cat` are, go as one."""
+    cdef Index place = 0
+    cdef Walk walk
+    while place < len(pairs):
+        total, gradient = pairs[place]
+        place += 1
+        if not (is_writable(total) and is_floats(gradient)):
+            with np.errstate(all="ignore"):
+                total += gradient
+            continue
+        walk = walk_over(total, (total, gradient))
+        while place < len(pairs) and takes_in(walk, pairs[place][0], pairs[place][1]):
+            place += 1
+        walk.keep_denormals = True
+        walk.run(pointwise_kernels(isa()).maps[ADD].function, 1)
+
+
+cdef bint takes_in(Walk walk, cnp.ndarray total, cnp.ndarray gradient) noexcept:
+    """Lengthens a walk over (total, total, gradient), if these two go on along one axis from where it ends."""
+    cdef int axis, along = -1
+    if not (is_writable(total) and is_floats(gradient) and total.ndim == walk.rank):
+        return False
+    for axis in range(walk.rank):
+        if walk.steps[axis][0] != total.strides[axis] * (total.shape[axis] > 1):
+            return False
+        if walk.steps[axis][2] != gradient.strides[axis] * (total.shape[axis] > 1):
+            return False
+        if (along < 0 and total.shape[axis] > 1
+                and total.data == walk.tile.data[0] + walk.sizes[axis] * walk.steps[axis][0]
+                and gradient.data == walk.tile.data[2] + walk.sizes[axis] * walk.steps[axis][2]):
+            along = axis
+        elif total.shape[axis] != walk.sizes[axis]:
+            return False
+    if along >= 0:
+        walk.sizes[along] += total.shape[along]
+    return along >= 0
+
+
 def where(condition, x, y, *, out=None):
     if getattr(condition, "itemsize", 0) != 1 or not (is_floats(x) or is_floats(y)):
         return NotImplemented
@@ -228,3 +269,4 @@ def adam_update(
 
 
 KERNELS = formulas() | by_name((where, dropout, dropout_backward, sgd_update, adam_update))
+cdef int ADD = (<Forward>KERNELS["add"]).number

@@ -57,7 +57,7 @@ cdef class RowJob(Job):
     cdef RowsFunction function
     cdef cnp.ndarray x, g, out
     cdef Index out_columns, rows_in_task, tasks
-    cdef bint is_apart  # whether the arrays lie as (planes, columns, plane_rows), for rows that go abreast
+    cdef bint is_apart  # whether the arrays lie as (planes, columns, plane_rows), rather than as (rows, columns)
     cdef Index plane_rows
 
     cdef int hold(self, cnp.ndarray x, int order, Index columns, cnp.ndarray g, bint overwrite) except -1:
@@ -70,7 +70,7 @@ cdef class RowJob(Job):
         return 0
 
     cdef bint hold_along(self, cnp.ndarray x, int axis, cnp.ndarray g, bint overwrite) except -1:
-        """False if no way suits that axis."""
+        """False if no way suits that axis. Axis 1 can always be made the innermost."""
         cdef Index later, after = 1, columns = x.shape[axis]
         for later in range(axis + 1, x.ndim):
             after *= x.shape[later]
@@ -81,7 +81,7 @@ cdef class RowJob(Job):
         if self.is_apart and not self.rows.abreast:
             if axis != 1:
                 return False
-            order = PIXELS
+            order, self.is_apart = PIXELS, False
         self.hold(x, order, columns, g, overwrite)
         return True
 
@@ -198,9 +198,11 @@ cdef class CrossEntropy(RowJob):
         for row in range(self.rows.rows):
             counted += self.labels[row] != ignored
             strays += (self.labels[row] != ignored) & (<uint64_t>self.labels[row] >= <uint64_t>classes)
-        self.label_weight = counted if weight is None else 0
-        for row in range(0 if weight is None or strays else self.rows.rows):
-            self.label_weight += 0 if self.labels[row] == ignored else self.weight_of(self.labels[row])
+        if weight is None:
+            self.label_weight = counted
+        elif not strays:
+            for row in range(self.rows.rows):
+                self.label_weight += 0 if self.labels[row] == ignored else self.weight_of(self.labels[row])
         return not strays
 
     cdef inline float weight_of(self, Index column) noexcept nogil:

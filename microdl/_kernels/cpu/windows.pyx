@@ -136,11 +136,12 @@ def resample(x, tuple axes, bint transposed):
 
 cdef bint goes_by_axes(first, second, Index channels) except -1:
     """Whether two passes are quicker than one: where windows overlap much, or a pixel would waste its vector."""
-    tall, wide = [len(table_of(each).sources) / max(each.size, each.length) for each in (first, second)]
-    if not (tall and wide):
+    overlaps = [len(table_of(each).sources) / max(each.size, each.length) for each in (first, second)]
+    if not all(overlaps):
         return False
-    gain = max(tall * wide / (tall + wide), first.size / first.length, first.length / first.size)
-    return gain >= max(channels / 3, 2) or tall * wide >= 3 * (tall + wide)
+    fewer_taps = overlaps[0] * overlaps[1] / sum(overlaps)  # by what factor
+    fewer_pixels = max(first.size / first.length, first.length / first.size)  # that are taken one at a time
+    return fewer_taps >= 3 or max(fewer_taps, fewer_pixels) >= max(channels / 3, 2)
 
 
 cdef along_first(x, axis, bint transposed):

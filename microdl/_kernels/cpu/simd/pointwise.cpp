@@ -147,15 +147,19 @@ INLINE Floats truncated_rest(Floats x, Floats y) { return with_sign_of(x, modulo
 
 // Python's x // y. Rounding x / y down would make 1 // 0.1 ten and not nine.
 INLINE Floats floored_quotient(Floats x, Floats y) {
-    const Floats rest = truncated_rest(x, y), toward_zero = whole((x - rest) / y);
+    const Floats rest = truncated_rest(x, y), toward_zero = (x - rest) / y;
     const Floats quotient = (rest != 0) & ((rest < 0) ^ (y < 0)) ? toward_zero - 1 : toward_zero;
-    return y == 0 ? x / y : quotient == 0 ? with_sign_of(x / y, ZERO) : quotient;
+    const Floats below = whole_below(quotient), nearest = quotient - below > 0.5f ? below + 1 : below;
+    return y == 0 ? x / y : quotient == 0 ? with_sign_of(x / y, ZERO) : nearest;
 }
 
-// In units of the longer side, so that no square overflows.
 INLINE Floats hypotenuse(Floats x, Floats y) {
-    const Floats longer = larger(abs(x), abs(y)), ratio = smaller(abs(x), abs(y)) / longer;
-    return (abs(x) == INF) | (abs(y) == INF) ? broadcast(INF) : longer == 0 ? ZERO : longer * sqrt(1 + ratio * ratio);
+    const Floats length = in_doubles(x, y, [](Doubles x, Doubles y) LAMBDA {
+        Doubles square = x * x + y * y;
+        UNROLL for (int lane = 0; lane < LANES<double>; lane++) square[lane] = __builtin_sqrt(square[lane]);
+        return square;
+    });
+    return (abs(x) == INF) | (abs(y) == INF) ? broadcast(INF) : length;  // even beside a NaN
 }
 
 FORMULA(fmod, x, y, truncated_rest(x, y))
