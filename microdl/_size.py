@@ -67,7 +67,9 @@ def axis_of(name: str, dim: int, rank: int) -> int:
 
 def axes_of(name: str, dims: Dims, rank: int) -> Shape:
     """`dims` as sorted non-negative axes; None or an empty sequence means all of them."""
-    axes = [axis_of(name, dim, rank) for dim in (() if dims is None else integers(name, (dims,)))]
+    if dims is None:
+        return tuple(range(rank))
+    axes = [axis_of(name, dim, rank) for dim in integers(name, (dims,))]
     if len(set(axes)) != len(axes):
         raise ShapeError(f"{name} needs distinct dims, got {dims}")
     return tuple(sorted(axes)) if axes and rank else tuple(range(rank))

@@ -142,7 +142,8 @@ def packed_copy(input: Tensor) -> Tensor:
 def copy_(input: Tensor, src: Tensor | float, non_blocking: bool = False) -> Tensor:
     """Overwrite with `src`, broadcast and converted as needed."""
     if is_tensor(src):
-        return overwrite(input, src.to(input), out=input)
+        is_alike = src._backend is input._backend and src._array.dtype == input._array.dtype
+        return overwrite(input, src if is_alike else src.to(input), out=input)
     return overwrite(input, input.dtype.numpy.type(src).item(), out=input)
 
 

@@ -97,6 +97,10 @@ cdef class Passes(Job):
 
 def sum(x, tuple axes, bint keepdim, factor=None):
     """The sum of x, or of x times a `factor` of its shape, over axes that are neighbours in memory."""
+    if is_one_row(x) and len(axes) == cnp.PyArray_NDIM(x) and (factor is None or is_one_row(factor)):
+        whole = empty_floats((1,) * len(axes) if keepdim else (), ROWS)
+        sum_rows(x, factor, whole)
+        return whole
     cdef Reduction lines = Reduction.of(x, axes)
     if lines is None:
         return sum_apart(x, axes, keepdim, factor) if len(axes) > 1 and is_floats(x) else NotImplemented
@@ -123,6 +127,11 @@ def sum(x, tuple axes, bint keepdim, factor=None):
             for channel in range(channels):
                 floats(total)[sample * channels + channel] = passes.sums(sample, factor is not None)[channel]
     return lines.result_from(total) if keepdim else lines.result_from(total).squeeze(axes)
+
+
+cdef bint is_one_row(x) noexcept:
+    """Whether all of it is summed in less time than it takes to set up the passes, as most of a model's tensors are."""
+    return is_floats(x) and cnp.PyArray_IS_C_CONTIGUOUS(x) and 8 <= cnp.PyArray_SIZE(x) <= 1 << 15
 
 
 cdef sum_apart(x, tuple axes, bint keepdim, factor):

@@ -30,7 +30,9 @@ def norm(x: np.ndarray, axes: tuple[int, ...], keepdim: bool, order: float) -> A
     if order == 1:
         return channels.KERNELS["sum"](pointwise.KERNELS["abs"](x), axes, keepdim)
     squares = channels.KERNELS["sum"](x, axes, keepdim, x) if order == 2 else NotImplemented
-    if squares is NotImplemented or not 1e-30 < squares.max() < np.inf:  # past float32, or flushed to zero
+    if squares is NotImplemented:
+        return NotImplemented
+    if not 1e-30 < (squares.max() if squares.ndim else squares.item()) < np.inf:  # past float32, or flushed to zero
         return NotImplemented
     return np.sqrt(squares, out=squares)
 
