@@ -159,7 +159,7 @@ INLINE Floats hypotenuse(Floats x, Floats y) {
         UNROLL for (int lane = 0; lane < LANES<double>; lane++) square[lane] = __builtin_sqrt(square[lane]);
         return square;
     });
-    return (abs(x) == INF) | (abs(y) == INF) ? broadcast(INF) : length;  // even beside a NaN
+    return ((abs(x) == INF) | (abs(y) == INF)) ? broadcast(INF) : length;  // even beside a NaN
 }
 
 FORMULA(fmod, x, y, truncated_rest(x, y))

@@ -34,12 +34,12 @@ struct Taps {
                 Floats rest = abs(offset.value);
                 for (unsigned far = lanes_where(rest >= 2 * span); far; far &= far - 1)
                     rest[__builtin_ctz(far)] = __builtin_fmodf(rest[__builtin_ctz(far)], 2 * span);
-                rest = ((offset.value < 0) & (rest > 0) ? 2 * span - rest : rest) - span;
+                rest = (((offset.value < 0) & (rest > 0)) ? 2 * span - rest : rest) - span;
                 offset = {span - abs(rest), rest < 0 ? offset.slope : rest > 0 ? -offset.slope : ZERO};
             }
             const Floats at = offset.value + low;
             if (all.padding == ZEROS) return Sloped{at, offset.slope};
-            return Sloped{clamp(at, 0, size - 1), (at <= 0) | (at >= size - 1) ? ZERO : offset.slope};
+            return Sloped{clamp(at, 0, size - 1), ((at <= 0) | (at >= size - 1)) ? ZERO : offset.slope};
         };
         const Sloped offset{(place + 1) * (span / 2), broadcast(span / 2)};
         // With four taps the padding moves each of them, not the point.
@@ -84,7 +84,7 @@ struct Corners {
                     const Floats weight = x.value * y.value * z.value;
                     start = weight != weight ? weight : start;
                     store(weights[count], weight);
-                    store(offsets[count], ((a | b | c) < 0) | (weight != weight) ? Ints{} - 1 : a + b + c);
+                    store(offsets[count], (((a | b | c) < 0) | (weight != weight)) ? Ints{} - 1 : a + b + c);
                     if (!WithSlopes) continue;
                     slopes[count][0] = x.slope * y.value * z.value, slopes[count][1] = x.value * y.slope * z.value;
                     slopes[count][2] = x.value * y.value * z.slope;

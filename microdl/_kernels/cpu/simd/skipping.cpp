@@ -54,6 +54,7 @@ void multiply_rows(Piece& piece) {
         Terms terms = marks[0] | kept;
         if (Marks && marks < last) marks[1] = nonzero_terms(a + a_step, p.depth);
         UNROLL for (int term = 0; term < PIECE; term += LINE) __builtin_prefetch(a + LEAD * a_step + term);
+        if (piece.is_last) UNROLL for (int j = 0; j < PITCH; j += LINE) __builtin_prefetch(to + j);
         if (trickle.pace) {
             UNROLL for (int line = 0; line < FETCHES; line++) trickle.fetch();
             trickle.end_turn();
