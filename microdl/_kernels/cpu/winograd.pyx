@@ -36,15 +36,14 @@ cdef struct Part:
 
 cdef struct Axis:  # an axis of correlation.py with its phase and its tiling
     Index source_size, source_stride, target_stride, origin, positions
-    Index outputs, taps, points, grid_step, tiles_per_grid, tiles, tap_step
+    Index outputs, taps, points, grids, grid_step, tiles_per_grid, tiles, tap_step
     Index parts, full_parts
 
 
 cdef struct Cursor:  # walks over a block, strip by strip
-    Index tile, stop  # the strip's first tile and the block's end, counted over the whole batch
-    Index done, length  # the tiles of the block before the strip, and those in it
+    Index done, length, stop  # the tiles of the block before the strip, those in it, and those before the walk's end
     Index image
-    Index[3] position
+    Index[3] grid, within  # along each axis: which grid the first tile is in, and which of its tiles it is
 
 
 cdef struct Unpacking:  # a few channels of a panel of the weight's gradient, on their way out
@@ -65,10 +64,10 @@ cdef void hear_of_tap(void* hearer, const Doubt* doubt) noexcept nogil:
 cdef inline void clip(Window* window, Index start, Index spacing, Index count, Index limit) noexcept nogil:
     """Finds which of the `count` positions `start + i * spacing` lie in [0, limit)."""
     window.first, window.last = 0, count
-    if start < 0:
-        window.first = min(ceil_div(-start, spacing), count)
-    if start + (count - 1) * spacing >= limit:
-        window.last = max(ceil_div(limit - start, spacing), window.first)
+    while window.first < count and start + window.first * spacing < 0:  # a step or two: quicker than dividing
+        window.first += 1
+    while window.last > window.first and start + (window.last - 1) * spacing >= limit:
+        window.last -= 1
 
 
 @cython.final
@@ -99,8 +98,8 @@ cdef class Winograd(Plan):
             axis, tiling = correlation.axes[i], tilings[i]
             self.axes[i] = Axis(
                 axis.source_size, axis.source_stride, axis.target_stride, axis.phases[0].origin, axis.positions,
-                tiling.outputs, tiling.taps, tiling.points, tiling.grid_step, tiling.tiles_per_grid, tiling.tiles,
-                tiling.tap_step, len(tiling.parts), tiling.full_parts,
+                tiling.outputs, tiling.taps, tiling.points, tiling.grids, tiling.grid_step, tiling.tiles_per_grid,
+                tiling.tiles, tiling.tap_step, len(tiling.parts), tiling.full_parts,
             )
             self.points *= tiling.points
             self.tiles *= tiling.tiles
@@ -181,31 +180,35 @@ cdef class Winograd(Plan):
     cdef inline Cursor start(self, Index block, Index share=0, Index shares=1) noexcept nogil:
         """A cursor over a block, or over one of some equal shares of it."""
         cdef Cursor cursor
-        cdef Index first = block * self.block_tiles, tiles = min(self.block_tiles, self.tiles - first)
-        cursor.done, cursor.length = tiles * share // shares, 0
-        cursor.tile, cursor.stop = first + cursor.done, first + tiles * (share + 1) // shares
+        cdef Index i, tile, first = block * self.block_tiles, tiles = min(self.block_tiles, self.tiles - first)
+        cursor.done, cursor.stop, cursor.length = tiles * share // shares, tiles * (share + 1) // shares, 0
+        cursor.image = first + cursor.done
+        for i in reversed(range(3)):
+            cursor.image, tile = cursor.image // self.axes[i].tiles, cursor.image % self.axes[i].tiles
+            cursor.grid[i], cursor.within[i] = tile // self.axes[i].tiles_per_grid, tile % self.axes[i].tiles_per_grid
         return cursor
 
-    cdef bint advance(self, Cursor* cursor) noexcept nogil:
-        cursor.tile += cursor.length
+    cdef inline bint advance(self, Cursor* cursor) noexcept nogil:
+        cdef Index i, carry = cursor.length
         cursor.done += cursor.length
-        cdef Index i, grid, within, rest = cursor.tile
-        cdef const Axis* axis
         for i in reversed(range(3)):
-            axis = &self.axes[i]
-            rest, within = rest // axis.tiles, rest % axis.tiles
-            grid, within = within // axis.tiles_per_grid, within % axis.tiles_per_grid
-            cursor.position[i] = grid + within * axis.outputs * axis.grid_step
-            if i == 2:
-                cursor.length = min(self.transformer.tiles, axis.tiles_per_grid - within, cursor.stop - cursor.tile)
-        cursor.image = rest
+            cursor.within[i], carry = cursor.within[i] + carry, 0
+            if cursor.within[i] == self.axes[i].tiles_per_grid:
+                cursor.within[i], cursor.grid[i] = 0, cursor.grid[i] + 1
+                if cursor.grid[i] == self.axes[i].grids:
+                    cursor.grid[i], carry = 0, 1
+        cursor.image += carry
+        cursor.length = min(self.axes[2].tiles_per_grid - cursor.within[2], cursor.stop - cursor.done)
+        cursor.length = min(cursor.length, self.transformer.tiles)
         return cursor.length > 0
+
+    cdef inline Index position(self, const Cursor* cursor, Index i) noexcept nogil:
+        return cursor.grid[i] + cursor.within[i] * self.axes[i].outputs * self.axes[i].grid_step
 
     cdef inline Index first_plane(self, const Work* work) noexcept nogil:
         return work.first_input // self.slice_inputs * self.points
 
-    cdef Strip source_strip(self, const Work* work, const Cursor* cursor, Index part) noexcept nogil:
-        cdef Strip strip
+    cdef void find_source(self, Strip* strip, const Work* work, const Cursor* cursor, Index part) noexcept nogil:
         cdef const Axis* axis
         cdef Index i, step, start, spacing, count
         cdef Index channel = work.first_group * self.inputs + work.first_input
@@ -213,7 +216,7 @@ cdef class Winograd(Plan):
         strip.values, strip.bias = work.source + reach, <float*>NULL
         for i in range(3):
             axis, step = &self.axes[i], self.source_steps[i + 1]
-            start = cursor.position[i] * axis.source_stride + self.part_table[3 * part + i].shift
+            start = self.position(cursor, i) * axis.source_stride + self.part_table[3 * part + i].shift
             spacing = axis.grid_step * axis.source_stride
             count = axis.points + ((cursor.length - 1) * axis.outputs if i == 2 else 0)
             strip.values += start * step
@@ -226,10 +229,8 @@ cdef class Winograd(Plan):
         strip.points = work.loaded + self.first_plane(work) * self.source_plane
         strip.points += cursor.done * self.tile_step + part * self.part_step
         strip.point_step, strip.tile_step = self.source_plane, self.tile_step
-        return strip
 
-    cdef Strip target_strip(self, const Work* work, const Cursor* cursor) noexcept nogil:
-        cdef Strip strip
+    cdef void find_target(self, Strip* strip, const Work* work, const Cursor* cursor) noexcept nogil:
         cdef const Axis* axis
         cdef Index i, step, count
         strip.values = work.target + cursor.image * self.target_steps[0] + work.panel.first * ITEM
@@ -237,13 +238,12 @@ cdef class Winograd(Plan):
         for i in range(3):
             axis, step = &self.axes[i], self.target_steps[i + 1]
             count = axis.outputs * (cursor.length if i == 2 else 1)
-            strip.values += (axis.origin + cursor.position[i] * axis.target_stride) * step
+            strip.values += (axis.origin + self.position(cursor, i) * axis.target_stride) * step
             strip.windows[i] = Window(axis.outputs, axis.points, axis.grid_step * axis.target_stride * step, 0, 0)
-            clip(&strip.windows[i], cursor.position[i], axis.grid_step, count, axis.positions)
+            clip(&strip.windows[i], self.position(cursor, i), axis.grid_step, count, axis.positions)
         strip.tiles, strip.advance, strip.channels = cursor.length, self.axes[2].outputs, work.panel.count
         strip.points = work.scratch + cursor.done * self.row_bytes
         strip.point_step, strip.tile_step = self.target_plane, self.row_bytes
-        return strip
 
     cdef Strip filter_strip(self, Packing packed, Index part, Index first, Index count, char* filters) noexcept nogil:
         """A part of some channels' filters is a single tile, with (channel, column) for its channels."""
@@ -272,7 +272,7 @@ cdef class Winograd(Plan):
         cdef Index part
         while self.advance(&cursor):
             for part in range(self.parts):
-                strip = self.source_strip(work, &cursor, part)
+                self.find_source(&strip, work, &cursor, part)
                 self.transformer.expand(&strip, work.scratch + self.strip_at)
 
     cdef void pack(self, const Work* work) noexcept nogil:
@@ -296,7 +296,7 @@ cdef class Winograd(Plan):
         if work.first_input + work.inputs < self.inputs:
             return True  # the other slices have yet to be added
         while self.advance(&cursor):
-            strip = self.target_strip(work, &cursor)
+            self.find_target(&strip, work, &cursor)
             finite &= self.transformer.contract(&strip, &(<Review>work.review).judge, scratch) < INFINITY
         return finite
 
@@ -304,7 +304,7 @@ cdef class Winograd(Plan):
         cdef Cursor cursor = self.start(work.block)
         cdef Strip strip
         while work.first_input == 0 and self.advance(&cursor):
-            strip = self.target_strip(work, &cursor)
+            self.find_target(&strip, work, &cursor)
             self.transformer.expand(&strip, work.scratch + self.strip_at)
         if first and (self.has_gaps or work.panel.count < self.width):  # what is never written is still judged
             memset(work.filters, 0, self.filter_bytes)
