@@ -29,7 +29,7 @@ from setuptools.errors import CompileError, LinkError
 
 KERNELS, ENGINE, KEPT = Path("microdl/_kernels/cpu"), Path("microdl/_engine"), Path("build/kernels")
 USER_FLAGS = shlex.split(os.environ.get("CXXFLAGS", ""))  # repeated after ours, so that they win
-FLAGS = ["-std=c++17", "-O2", "-g0", "-fvisibility=hidden", *USER_FLAGS]
+FLAGS = ["-std=c++17", "-O2", "-g0", "-fvisibility=hidden", "-fno-plt", *USER_FLAGS]
 SIMD_FLAGS = ["-O3", "-fno-wrapv", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing", "-Wno-psabi"]
 DIRECTIVES = {
     "language_level": 3,

@@ -2,6 +2,12 @@ cimport cython
 
 
 @cython.final
+cdef class Keeping:
+    cdef public tuple sources, kept, dropped
+    cdef public dict results
+
+
+@cython.final
 cdef class Call:
     cdef public object op, arity, shape, strides, operand_dtype, dtype, backend, result_backend, kernel, backward_kernel
     cdef public dict specs
@@ -11,4 +17,4 @@ cdef class Call:
     cdef dict _keepings
 
     cpdef run_native(self, list arrays, out)
-    cpdef keeping(self, args)
+    cpdef Keeping keeping(self, tuple args)

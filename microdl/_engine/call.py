@@ -31,13 +31,16 @@ class Rule(NamedTuple):
         return self.function(gradient, **{name: values[place] for name, place in self.reads.items()})
 
 
-class Keeping(NamedTuple):
-    """What a graph node keeps, given which operands need a gradient."""
+class Keeping:
+    """What a graph node keeps, given the places of the operands that need a gradient."""
 
-    sources: tuple[int, ...]  # the places of those operands
-    kept: tuple[int, ...]  # the places of the tensors that their rules read
-    dropped: tuple[int, ...]  # and of the other tensors
-    results: dict[int, int]  # for `Saved`
+    def __init__(self, call: Call, sources: tuple[int, ...]) -> None:
+        tensors = {*call.specs, *range(call.arity, call.arity + 1 + len(call.op.extras))}
+        kept = tensors & call.op.saves(call, sources)
+        self.sources = sources
+        self.kept = tuple(sorted(kept))  # the places of the tensors that their rules read
+        self.dropped = tuple(tensors - kept)  # and of the other tensors
+        self.results = {call.arity: 0} if call.arity in kept else {}  # for `Saved`
 
 
 class Call:
@@ -136,13 +139,10 @@ class Call:
         for place in self.operands:
             if args is None or args[place]._requires_grad:
                 needs |= 1 << place
-        if needs not in self._keepings:
+        if (keeping := self._keepings.get(needs)) is None:
             sources = [place for place in self.operands if needs >> place & 1 and place in self.rules]
-            tensors = {*self.specs, *range(self.arity, self.arity + 1 + len(self.op.extras))}
-            kept = tensors & self.op.saves(self, sources)
-            results = {self.arity: 0} if self.arity in kept else {}
-            self._keepings[needs] = Keeping(tuple(sources), tuple(sorted(kept)), tuple(tensors - kept), results)
-        return self._keepings[needs]
+            keeping = self._keepings[needs] = Keeping(self, tuple(sources))
+        return keeping
 
 
 def _common_backend(name: str, args: tuple[Any, ...]) -> Backend:

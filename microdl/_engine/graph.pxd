@@ -1,6 +1,6 @@
 cimport cython
 
-from microdl._engine.call cimport Call
+from microdl._engine.call cimport Call, Keeping
 from microdl._engine.saved cimport Saved
 from microdl._engine.variable cimport Variable, array_of, edge_of, wrap
 
@@ -16,9 +16,24 @@ cdef class Node:
 @cython.final
 cdef class OpNode(Node):
     cdef public Call call
-    cdef public object sources, precision, notes
+    cdef public tuple sources
+    cdef public object precision, notes
     cdef public bint has_kernel
 
+    @cython.locals(deferred=Deferred)
+    cdef list _differentiate(self, gradient, tuple sources, expendable)
 
-@cython.locals(result=Variable)
+    cdef list _by_rules(self, list values, gradient, sources)
+
+
+@cython.final
+cdef class Deferred:
+    cdef public OpNode node
+    cdef public object gradient, expendable, kernel
+
+
+cpdef bint runs_rules()
+
+
+@cython.locals(result=Variable, keeping=Keeping)
 cpdef record(Call call, tuple args, tuple outputs)

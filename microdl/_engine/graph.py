@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from microdl._engine.saved import Saved
-from microdl._engine.state import runs_rules
+from microdl._engine.state import state
 from microdl._engine.variable import Hooks, array_of, edge_of, wrap
 from microdl._errors import ShapeError
 from microdl._kernels.mode import mode
@@ -95,12 +95,12 @@ class LeafNode(Node):
         return id(self.variable)
 
 
-class Deferred(NamedTuple):
+class Deferred:
     """A gradient that has yet to go through a node of one input, as whatever meets it next may know a cheaper way."""
 
-    node: OpNode
-    gradient: Tensor
-    expendable: bool
+    def __init__(self, node: OpNode, gradient: Tensor, expendable: bool) -> None:
+        self.node, self.gradient, self.expendable = node, gradient, expendable
+        self.kernel: Callable[..., Any] | None = None  # of the node that `takes` it
 
     @property
     def options(self) -> list[Any]:
@@ -127,7 +127,8 @@ class OpNode(Node):
         return self.call.op, self.call.specs, self.sources
 
     def takes(self, deferred: Deferred) -> bool:
-        return self.call.op.kernel_after(self, deferred) is not None
+        deferred.kernel = self.call.op.kernel_after(self, deferred)
+        return deferred.kernel is not None
 
     def backward(
         self, gradients: dict[int, Any], wanted: Sequence[bool] | None, expendable: bool
@@ -135,13 +136,19 @@ class OpNode(Node):
         if self.precision is not None and self.precision != mode.precision:
             with mode.holding(precision=self.precision):
                 return self.backward(gradients, wanted, expendable)
-        sources = self.sources if wanted is None else tuple(itertools.compress(self.sources, wanted))
-        values, call, gradient = self.saved.unpack(self), self.call, gradients[0]
+        if wanted is None:
+            return self._differentiate(gradients[0], self.sources, expendable)
+        sources = tuple(itertools.compress(self.sources, wanted))
+        found = dict(zip(sources, self._differentiate(gradients[0], sources, expendable), strict=True))
+        return [found.get(place) for place in self.sources]
+
+    def _differentiate(self, gradient: Any, sources: tuple[int, ...], expendable: bool) -> list[Tensor | None]:
+        values, call = self.saved.unpack(self), self.call
         kernel, deferred = call.backward_kernel, None
         if type(gradient) is Deferred:
-            kernel, deferred = call.op.kernel_after(self, gradient), gradient.node
-            _, gradient, expendable = gradient
-        array = gradient._array
+            deferred = gradient
+            kernel, gradient, expendable = deferred.kernel, deferred.gradient, deferred.expendable
+        array = array_of(gradient)
         if call.shape is not None and (array.shape != call.shape or array.dtype != call.dtype.numpy):
             raise ShapeError(  # native kernels trust the shape rule
                 f"backward through {self.title} needs a gradient of {call.dtype} {call.shape}, got {gradient.dtype} "
@@ -155,15 +162,10 @@ class OpNode(Node):
                 arrays[place] = array_of(values[place])
             computed = kernel(array, *arrays, needs=sources, overwrite=expendable)
         if computed is not NotImplemented:
-            results: list[Tensor | None] = [wrap(computed[place], call.backend) for place in sources]
-        else:
-            if deferred is not None:
-                gradient = deferred.backward({0: gradient}, None, False)[0]
-            results = self._by_rules(values, gradient, sources)
-        if wanted is None:
-            return results
-        found = dict(zip(sources, results, strict=True))
-        return [found.get(place) for place in self.sources]
+            return [wrap(computed[place], call.backend) for place in sources]
+        if deferred is not None:
+            gradient = deferred.node.backward({0: gradient}, None, False)[0]
+        return self._by_rules(values, gradient, sources)
 
     def _by_rules(self, values: list[Any], gradient: Tensor, sources: Sequence[int]) -> list[Tensor | None]:
         call = self.call
@@ -174,16 +176,22 @@ class OpNode(Node):
         return results
 
 
+def runs_rules() -> bool:
+    """Whether backward is being recorded, differentiated or traced, so that it must be made of ordinary ops."""
+    return bool(state.grad_enabled or state.levels or (state.observer is not None and state.observer.plain))
+
+
 def record(call: Call, args: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> None:
     """Make a node of this call, and give it to the result, unless no gradient can flow through it."""
-    sources, kept, dropped, results = call.keeping(args)
-    if not sources:
+    keeping = call.keeping(args)
+    if not (sources := keeping.sources):
         return
     op, values, result = call.op, [*args, *outputs], outputs[0]
     node = OpNode([edge_of(args[place]) for place in sources])
-    for place in dropped:
+    for place in keeping.dropped:
         values[place] = None
-    node.title, node.call, node.sources, node.saved = op.name, call, sources, Saved(values, kept, results)
+    node.title, node.call, node.sources = op.name, call, sources
+    node.saved = Saved(values, keeping.kept, keeping.results)
     node.returns_new_tensors = node.has_kernel = True
     node.precision = mode.precision if op.multiplies else None
     if op.borrows_result:

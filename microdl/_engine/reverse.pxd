@@ -1,6 +1,6 @@
 cimport cython
 
-from microdl._engine.graph cimport Node, OpNode
+from microdl._engine.graph cimport Deferred, Node, OpNode, runs_rules
 from microdl._engine.variable cimport Variable, edge_of, is_tensor, wrap
 
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from microdl._device import CPU
-from microdl._engine.graph import Deferred, Edge, Node, OpNode
-from microdl._engine.state import new_lock, runs_rules, state, switched
+from microdl._engine.graph import Deferred, Edge, Node, OpNode, runs_rules
+from microdl._engine.state import new_lock, state, switched
 from microdl._engine.storage import relaid
 from microdl._engine.strides import overlaps, preserving
 from microdl._engine.variable import Hooks, Variable, edge_of, is_tensor, spec_of, wrap
@@ -97,7 +97,7 @@ class _Walk:
         gradient: Any = gradients.get(0)
         if type(gradient) is Deferred:
             self._release(gradient.node)
-            _, gradient, owned = gradient
+            gradient, owned = gradient.gradient, gradient.expendable
         self._release(node)
         trusted, handed_on, found = self.may_own and node.returns_new_tensors, owned and len(results) == 1, []
         for place, result in enumerate(results):

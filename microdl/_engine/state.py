@@ -95,11 +95,6 @@ def observing(observer: Observer) -> Iterator[None]:
         set_observers(each for each in observers() if each is not observer)
 
 
-def runs_rules() -> bool:
-    """Whether backward is being recorded, differentiated or traced, so that it must be made of ordinary ops."""
-    return bool(state.grad_enabled or state.levels or (state.observer is not None and state.observer.plain))
-
-
 def new_lock() -> threading.RLock:
     """A lock that a forked child never finds held by a thread that it does not have."""
     lock = threading.RLock()

@@ -2,6 +2,7 @@ cimport cython
 
 
 @cython.final
+@cython.no_gc
 cdef class Storage:
     cdef public Py_ssize_t writes
     cdef public bint exposed
@@ -10,6 +11,7 @@ cdef class Storage:
 
 
 @cython.final
+@cython.freelist(16)
 cdef class Counter:
     cdef public Py_ssize_t count
 

@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from microdl._dtype import can_cast, dtype
+from microdl._dtype import can_cast, dtype, from_numpy_dtype
 from microdl._engine import storage
 from microdl._engine.state import state
 from microdl._engine.strides import overlaps
-from microdl._engine.variable import Supplied, Variable, is_tensor, window_in
+from microdl._engine.variable import Supplied, is_tensor, window_in
 from microdl._errors import DTypeError, ShapeError
 from microdl._kernels.backend import META
 from microdl._size import Shape
@@ -24,17 +24,18 @@ if TYPE_CHECKING:
     from microdl._tensor import Tensor
 
 
-def write(target: Tensor, op: Op, args: tuple[Any, ...]) -> Tensor:
-    """Make `target` the result of `op(*args)`."""
+def write(target: Tensor, op: Op, args: tuple[Any, ...], saves: bool = True) -> Tensor:
+    """Make `target` the result of `op(*args)`. Unless it `saves`, the caller must replace what the node has saved."""
     call, args, arrays, tracked = op.prepare(args)
-    if not isinstance(target, Variable) or call.shape != target._array.shape or call.dtype is not target.dtype:
+    same_type = is_tensor(target) and call.dtype is from_numpy_dtype(target._array.dtype)
+    if not same_type or call.shape != target._array.shape:
         _make_room(op.name, target, call.shape, call.dtype, args)
-    if call.dtype is not target.dtype or call.backend is not target._backend:
+    if not same_type or call.backend is not target._backend:
         return write_result(op.name, target, op, args, {})
-    return _overwrite(target, call, args, arrays, tracked)
+    return _overwrite(target, call, args, arrays, tracked, saves)
 
 
-def _overwrite(target: Tensor, call: Call, args: tuple[Any, ...], arrays: list[Any], tracked: bool) -> Tensor:
+def _overwrite(target: Tensor, call: Call, args: tuple[Any, ...], arrays: list[Any], tracked: bool, saves: bool) -> Any:
     op = call.op
     grad_enabled, levels, base = state.grad_enabled, state.levels, target._base
     if base is not None:
@@ -43,7 +44,7 @@ def _overwrite(target: Tensor, call: Call, args: tuple[Any, ...], arrays: list[A
 
     # Copy the arguments that alias the target, and the target itself if a rule reads it.
     read: tuple[int, ...] = ()
-    if levels or (tracked and grad_enabled):
+    if levels or (saves and tracked and grad_enabled):
         read = call.keeping(None if levels else args).kept
     for place in call.specs:
         if args[place]._storage is target._storage and (args[place] is not target or place in read):

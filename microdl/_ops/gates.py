@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from microdl._engine import Fused, is_tensor, pointwise, state, switched, wrap
+from microdl._engine import Fused, is_tensor, pointwise, state, wrap, writes
 from microdl._engine.call import Call
 from microdl._engine.graph import Deferred, OpNode
 from microdl._engine.saved import Saved
@@ -29,8 +29,9 @@ class Gated(Fused):
     ) -> tuple[Tensor, ...]:
         # A parameter's pointer has often left, for logging or to set it from NumPy. It is small, so it is compared.
         if (node := super().finish(call, args, outputs, recording)[0]._node) is not None:
-            exposed = [place for place in call.specs if place and args[place]._storage.exposed]
-            node.notes = {place: args[place]._array.tobytes() for place in exposed}  # type: ignore[attr-defined]
+            node.notes = {  # type: ignore[attr-defined]
+                place: args[place]._array.tobytes() for place in call.specs if place and args[place]._storage.exposed
+            }
         return outputs
 
     def kernel_after(self, node: OpNode, deferred: Deferred) -> Callable[..., Any] | None:
@@ -50,9 +51,9 @@ def _is_unchanged(norm: Any) -> bool:
     """Whether all that a norm's node keeps is as the forward pass saw it."""
     if (values := norm.saved.values) is None:
         return False
-    for place, _, _, writes in norm.saved.stamps:
+    for place, _, _, count in norm.saved.stamps:
         storage = values[place]._storage
-        if storage.writes != writes and place not in norm.notes:
+        if storage.writes != count and place not in norm.notes:
             return False
         if storage.exposed and (place == 0 or values[place]._array.tobytes() != norm.notes.get(place)):
             return False
@@ -111,9 +112,7 @@ class Gate(pointwise):
         if not (out is input and is_tensor(input) and self._can_recompute(input)) or any(map(is_tensor, options)):
             return super().__call__(input, *options, out=out)
         norm = input._node
-        with switched(grad_enabled=False):
-            result = super().__call__(input, *options, out=out)
-        self.retell(result, (input, *options))
+        result = writes.write(input, self, (input, *options), saves=False)
         node: Any = result._node
         node.saved, node.defers = _Recipe(norm, options), True
         return result

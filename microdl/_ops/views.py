@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from microdl import _dtype
 from microdl._engine import ViewOp, is_tensor, relaid, storage, writes
-from microdl._engine.state import runs_rules
+from microdl._engine.graph import runs_rules
 from microdl._engine.strides import Spec, regrouped, stretched, unless_row_major
 from microdl._engine.variable import strides_of
 from microdl._errors import ShapeError

@@ -5,19 +5,21 @@ cimport numpy as cnp
 from libc.math cimport sqrt
 
 from microdl._kernels.cpu.channels cimport MEAN, OFFSET, SCALE, SHIFT, SLOPE, Gate, Passes, channel_kernels_in_use
+from microdl._kernels.cpu.pool cimport empty
 from microdl._kernels.cpu.walk cimport (
     PIXELS, ROWS, Index, by_name, dense, empty_floats, floats, is_floats, is_writable, shape_of,
 )
 
 from functools import partial
 
-import numpy as np
-
 cnp.import_array()
 
 
 cdef enum:
     PROBES = 4  # pixels averaged for a first guess at the mean
+
+
+cdef cnp.dtype FLOAT64 = cnp.PyArray_DescrFromType(cnp.NPY_FLOAT64)
 
 
 @cython.final
@@ -76,7 +78,7 @@ cdef class Norm(Passes):
         if not self.take_moments():
             self.take_moments()
 
-        self.hold(np.empty(self.samples * self.groups), np.empty(self.samples * self.groups))
+        self.hold(empty((self.samples * self.groups,), FLOAT64), empty((self.samples * self.groups,), FLOAT64))
         for sample in range(self.samples):
             for group in range(self.groups):
                 mean = variance = 0

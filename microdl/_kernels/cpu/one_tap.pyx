@@ -2,6 +2,7 @@
 
 cimport numpy as cnp
 
+from microdl._kernels.cpu.pool cimport relabelled
 from microdl._kernels.cpu.walk cimport PIXELS, ROWS, by_name, dense, is_floats
 
 import math
@@ -80,12 +81,12 @@ cdef as_matrix(cnp.ndarray weight):
 
 cdef as_rows(cnp.ndarray image):
     """(batch, channels, *space) -> (pixels, channels), copied unless it lies so."""
-    return dense(image, PIXELS).transpose(0, *range(2, image.ndim), 1).reshape(-1, image.shape[1])
+    return relabelled(dense(image, PIXELS), (cnp.PyArray_SIZE(image) // image.shape[1], image.shape[1]), False)
 
 
-cdef as_image(rows, tuple shape):
+cdef as_image(cnp.ndarray rows, tuple shape):
     """(pixels, channels) -> (batch, channels, *space)."""
-    return rows.reshape(shape[0], *shape[2:], shape[1]).transpose(0, -1, *range(1, len(shape) - 1))
+    return relabelled(rows, shape, True)
 
 
 KERNELS = by_name((conv, conv_input_grad, conv_weight_grad, conv_backward))

@@ -223,7 +223,7 @@ cdef Block release_scratch():
 cpdef cnp.ndarray empty(shape, dtype, bint channels_last=False):
     """Like `numpy.empty`, from the pool. With `channels_last`, axis 1 is the innermost in memory."""
     cdef cnp.dtype descriptor = dtype if isinstance(dtype, cnp.dtype) else np.dtype(dtype)
-    cdef cnp.npy_intp[MAX_RANK] sizes, strides
+    cdef cnp.npy_intp[MAX_RANK] sizes
     cdef int axis, rank = len(shape)
     cdef double total = descriptor.itemsize
     if rank > MAX_RANK:
@@ -236,21 +236,36 @@ cpdef cnp.ndarray empty(shape, dtype, bint channels_last=False):
     if total > 2.0**60:
         raise MemoryError(f"cannot allocate an array of shape {tuple(shape)}")
 
+    if total < SMALL:
+        return array_over(None, NULL, descriptor, rank, sizes, channels_last)
+    cdef Block block = take(<size_t>total)
+    return array_over(block, block.data, descriptor, rank, sizes, channels_last)
+
+
+cdef cnp.ndarray relabelled(cnp.ndarray array, tuple shape, bint channels_last):
+    """The memory of an array that has no gaps, as `empty` would lay out this shape of the same size."""
+    cdef cnp.npy_intp[MAX_RANK] sizes
+    cdef int axis
+    for axis in range(len(shape)):
+        sizes[axis] = shape[axis]
+    return array_over(array, array.data, array.descr, len(shape), sizes, channels_last)
+
+
+cdef cnp.ndarray array_over(owner, void* data, cnp.dtype descriptor, int rank, cnp.npy_intp* sizes, bint channels_last):
+    """With no `owner` of the data, NumPy allocates it."""
+    cdef cnp.npy_intp[MAX_RANK] strides
     cdef cnp.npy_intp size = descriptor.itemsize
+    cdef int axis, flags = 0 if owner is None else cnp.NPY_ARRAY_WRITEABLE
     channels_last = channels_last and rank > 2
     if channels_last:
         strides[1], size = size, size * sizes[1]
     for axis in reversed(range(rank)):
         if not (channels_last and axis == 1):
             strides[axis], size = size, size * sizes[axis]
-
-    cdef Block block = take(size) if size >= SMALL else None
     Py_INCREF(descriptor)  # NumPy steals this reference
-    if block is None:
-        return PyArray_NewFromDescr(np.ndarray, descriptor, rank, sizes, strides, NULL, 0, NULL)
-    cdef int flags = cnp.NPY_ARRAY_WRITEABLE
-    array = PyArray_NewFromDescr(np.ndarray, descriptor, rank, sizes, strides, block.data, flags, NULL)
-    cnp.set_array_base(array, block)
+    array = PyArray_NewFromDescr(cnp.ndarray, descriptor, rank, sizes, strides, data, flags, NULL)
+    if owner is not None:
+        cnp.set_array_base(array, owner)
     return array
 
 
