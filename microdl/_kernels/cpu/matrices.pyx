@@ -135,16 +135,19 @@ cdef class Matmul(Job):
         if self.a.column_step == ITEM == self.b.row_step:  # the larger operand then needs no transposing
             return rows <= min(64, columns // 2, depth // 4) and columns * depth > 1 << 14
         if self.a.row_step == ITEM == self.b.column_step and depth >= LONGEST_SLICE:  # fewer lanes may lie idle
-            return 1.05 * term_cost(columns, rows, lanes) < term_cost(rows, columns, lanes)
+            gain = term_cost(rows, columns, lanes) / term_cost(columns, rows, lanes)
+            return gain > (0.98 if self.is_tall(columns, rows) and not self.is_tall(rows, columns) else 1.05)
         return False
+
+    cdef bint is_tall(self, Index rows, Index columns) noexcept:
+        """Whether a weight's gradient is so tall or large that a few rows of a should meet all of b's columns."""
+        return self.kernels.panel <= 16 and (rows > max(2 * columns, 96) or min(rows, columns) >= 2 * WIDE)
 
     cdef void choose_slices(self) noexcept:
         """Sets the largest slices that suit the caches and the order in which a and b lie."""
         cdef bint along_a = self.a.column_step == ITEM
         cdef Index longest
-        # A weight's gradient that is tall or large: a step's few rows of a meet all of b's columns.
-        cdef bint is_tall = not along_a and self.b.column_step == ITEM and self.kernels.panel <= 16
-        is_tall &= self.rows > max(2 * self.columns, 96) or min(self.rows, self.columns) >= 2 * WIDE
+        cdef bint is_tall = not along_a and self.b.column_step == ITEM and self.is_tall(self.rows, self.columns)
         self.dot = along_a and self.b.row_step == ITEM and self.depth >= 32 and self.columns <= 4
         self.form = None if self.dot else self.form
         self.streams_a = self.dot or self.b.column_step != ITEM or self.depth <= 128 or along_a and self.rows > 96
@@ -156,9 +159,11 @@ cdef class Matmul(Job):
             self.streams_a, self.step_rows = True, 2 * TILE
             self.slice_depth = even_part(self.depth, LONGEST_SLICE if along_a else LONGEST_SLICE // 2, 2 * TILE)
             self.block_columns = min(B_BYTES // (self.slice_depth * 2 * self.form.pieces), self.columns)
+        elif is_tall and self.columns < WIDE and self.a.column_step < FAR:  # a is read where it lies, in whole lines
+            self.slice_depth = even_part(self.depth, 128, 16)
+            self.block_columns, self.step_rows = self.columns, even_part(self.rows, 192, TILE_ROWS)
         elif self.streams_a:  # a step's rows stay in the first-level cache, and the packed b in the second
-            longest = LONGEST_SLICE if not is_tall else 128 if self.columns < WIDE else 160
-            self.slice_depth = even_part(self.depth, longest, 16)
+            self.slice_depth = even_part(self.depth, 160 if is_tall else LONGEST_SLICE, 16)
             self.block_columns = min(256 if is_tall else B_BYTES // (self.slice_depth * ITEM), self.columns)
             self.step_rows = max(512 // (self.slice_depth + self.block_columns), 1) * TILE_ROWS
             self.step_rows = self.rows if self.rows <= 2 * TILE_ROWS else self.step_rows
