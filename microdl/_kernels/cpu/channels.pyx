@@ -78,21 +78,29 @@ cdef class Passes(Job):
         cdef Index copies = stretch.period // channels
         cdef float* tiled = <float*>scratch
         cdef float* sums = tiled + COEFFICIENTS * stretch.period
+        cdef double total
         cdef double* partial = self.partial + index * 2 * channels
         for which in range(COEFFICIENTS if copies > 1 else 0):
-            for copy in range(copies):
-                memcpy(tiled + which * stretch.period + copy * channels, self.row(sample, which), channels * ITEM)
+            repeat(self.row(sample, which), channels, tiled + which * stretch.period, stretch.period)
         stretch.coefficients, stretch.sums = tiled if copies > 1 else self.row(sample, 0), sums
         stretch.count, start = min(self.length, size - start), start + sample * size
         stretch.x, stretch.g, stretch.out = stretch.x + start, stretch.g + start, stretch.out + start
         memset(sums, 0, 2 * stretch.period * ITEM)
         self.function(&stretch)
         if self.summing:
-            memset(partial, 0, 2 * channels * sizeof(double))
             for which in range(2):
-                for copy in range(copies):
-                    for channel in range(channels):
-                        partial[which * channels + channel] += sums[(which * copies + copy) * channels + channel]
+                for channel in range(channels):
+                    total = 0
+                    for copy in range(copies):
+                        total += sums[(which * copies + copy) * channels + channel]
+                    partial[which * channels + channel] = total
+
+
+cdef void repeat(const float* values, Index count, float* target, Index length) noexcept nogil:
+    memcpy(target, values, count * ITEM)
+    while count < length:
+        memcpy(target + count, target, min(count, length - count) * ITEM)
+        count *= 2
 
 
 def sum(x, tuple axes, bint keepdim, factor=None):

@@ -22,6 +22,8 @@ STRIP = 400.0  # to set up the transforms of a row of tiles
 LAUNCH = 20_000.0  # Winograd's extra set-up; it also keeps toy examples exact
 CACHE_BYTES = 3 << 19  # processors with 16 lanes have a second-level cache of about this size, and a slow third
 SPILL = 40.0  # there, to fetch a vector that has left it
+CROWDED_SOURCE = 0.4  # the others have a smaller one, which slows the source's transform by this share,
+CROWDED_PRODUCTS = 0.35  # and the products of the largest tiles by this
 REVIEW = 0.8  # how much slower a pass is at MAX_ERROR, as so many of its results are then in doubt
 MAX_ERROR = 1e-5  # the estimated relative error allowed to a tiling: half of what is promised
 COARSE_ERROR = 7e-7  # the review doubts as many results of a coarse form as it would with this error in float32
@@ -178,4 +180,6 @@ def _winograd_cost(
         tile_vectors = points * (parts * math.ceil(phase.groups * phase.inputs / lanes) + vectors)
         spilt = min(max((filter_bytes + LEAST_TILES * tile_vectors * 64) / CACHE_BYTES - 0.5, 0), 1)
         cost += spilt * SPILL * (tiles * tile_vectors + filter_bytes / 64 * max(tiles / (4 * LEAST_TILES), 1) / 2)
+    else:
+        cost += tiles * (CROWDED_SOURCE * source + CROWDED_PRODUCTS * min(points / 64, 1) * vectors * products)
     return cost * (1 + REVIEW * (error / MAX_ERROR) ** 3)
