@@ -51,7 +51,7 @@ def test_other_arguments_are_declined():
 # Each takes another way: shares, slices, steps, flipping, a packed a, a few rows, writing past the cache, own sums.
 LARGE = [
     (24, 5000, 144), (144, 5000, 24), (500, 1100, 200), (16, 700, 300), (600, 200, 530), (2, 3000, 700), (9, 20000, 3),
-    (30000, 5, 96), (3, 17, 9000), (203, 3100, 310),
+    (30000, 5, 96), (3, 17, 9000), (203, 3100, 310), (40, 3300, 430), (430, 900, 72), (128, 800, 520),
 ]  # fmt: skip
 
 

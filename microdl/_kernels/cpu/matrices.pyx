@@ -136,7 +136,8 @@ cdef class Matmul(Job):
             return rows <= min(64, columns // 2, depth // 4) and columns * depth > 1 << 14
         if self.a.row_step == ITEM == self.b.column_step and depth >= LONGEST_SLICE:  # fewer lanes may lie idle
             gain = term_cost(rows, columns, lanes) / term_cost(columns, rows, lanes)
-            return gain > (0.98 if self.is_tall(columns, rows) and not self.is_tall(rows, columns) else 1.05)
+            turns_tall = self.is_tall(columns, rows) and not self.is_tall(rows, columns) and columns <= 2 * depth
+            return gain > (0.98 if turns_tall else 1.05)
         return False
 
     cdef bint is_tall(self, Index rows, Index columns) noexcept:
