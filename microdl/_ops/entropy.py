@@ -62,6 +62,10 @@ def _loss_shape(input: Shape, target: Shape, weight: Any, ignore_index: int, red
     return _check_labels("cross_entropy", input, target, weight, reduction)
 
 
+def _nll_shape(input: Shape, target: Shape, weight: Any, ignore_index: int, reduction: str) -> Shape:
+    return _check_labels("nll_loss", input, target, weight, reduction)
+
+
 def _likelihood_loss(
     logs: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, reduction: str, smoothing: float
 ) -> Tensor:
@@ -85,6 +89,12 @@ def cross_entropy(
 ) -> Tensor:
     """The loss of scores (N, C, ...) against int64 classes (N, ...)."""
     return _likelihood_loss(log_softmax(input, 1), target, weight, ignore_index, reduction, smoothing)
+
+
+@fused("nll_loss", _nll_shape, floating=True, input=derived, weight=None)
+def nll_loss(input: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, reduction: str) -> Tensor:
+    """The same, for log-probabilities."""
+    return _likelihood_loss(input, target, weight, ignore_index, reduction, 0)
 
 
 def _class_indices(name: str, input: Tensor, target: Tensor) -> Tensor:
@@ -123,6 +133,4 @@ def class_nll(
     target = _class_indices("nll_loss", input, target)
     if input.ndim == 1:
         return class_nll(input.unsqueeze(0), target.flatten(), weight, ignore_index, reduction).view(())
-    weights = None if weight is None else tuple(weight.shape)
-    _check_labels("nll_loss", tuple(input.shape), tuple(target.shape), weights, reduction)
-    return _likelihood_loss(input, target, weight, ignore_index, reduction, 0)
+    return nll_loss(input, target, None if weight is None else weight.to(input.dtype), ignore_index, reduction)

@@ -111,6 +111,7 @@ SWEPT = {
     "nearest": lambda x: F.interpolate(x, scale_factor=0.5),
     "padding": lambda x: F.pad(x, (1, -1) * (x.dim() - 2), "replicate"),
     "summed cross_entropy": lambda x: F.cross_entropy(x, labels_for(x), reduction="sum"),
+    "summed nll_loss": lambda x: F.nll_loss(x, labels_for(x), reduction="sum"),
     "dropout of any rank": lambda x: drop(x, 0.3, 5),
     "SGD": stepped(microdl.optim.SGD, momentum=0.9),
     "Adam": stepped(microdl.optim.Adam),

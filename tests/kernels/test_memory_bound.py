@@ -113,6 +113,11 @@ CALLS = {
         ),
         None,
     ),
+    "nll_loss": (lambda x: F.nll_loss(x, labels_for(x)), None),
+    "nll_loss with options": (
+        lambda x: F.nll_loss(x, labels_for(x), running(x)[1], ignore_index=2, reduction="none"), None,
+    ),
+    "extremes of channels": (lambda x: x.amax(1) + x.min(1).values + x.argmax(1), None),
     "dropout": (lambda x: drop(drop(x, 0.3, 2**63 + 5), 0.2, 1, rank=2), None),
 }  # fmt: skip
 
@@ -139,7 +144,9 @@ def test_kernel_matches_its_definition(name, isa):
                 np.testing.assert_allclose(found, exact, rtol=1e-5, atol=1e-5 * scale, err_msg=str(shape))
 
 
-@pytest.mark.parametrize("name", ["softmax", "cross_entropy", "cross_entropy with options"])
+@pytest.mark.parametrize(
+    "name", [name for name in CALLS if name.startswith(("cross", "nll", "extremes of"))] + ["softmax"]
+)
 @pytest.mark.parametrize("classes", [1, 2, 3, 5, 21, 32, 33, 64, 65])
 def test_a_few_classes_for_each_of_many_pixels(name, classes, isa):
     function, arrays = CALLS[name][0], [4 * np.random.default_rng(0).standard_normal((3, classes, 45, 67), np.float32)]
@@ -147,6 +154,18 @@ def test_a_few_classes_for_each_of_many_pixels(name, classes, isa):
     for layouts in itertools.product(LAYOUTS[:2], repeat=2):
         for found, exact in zip(outcome(function, arrays, np.float32, iter(layouts).__next__), expected, strict=True):
             np.testing.assert_allclose(found, exact, rtol=1e-5, atol=1e-5 * (np.abs(exact).max() or 1))
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
+@pytest.mark.parametrize("amounts", [(3, 5), (3, 3, 3, 3), (0, 7, 2, 0), (2, -1, 1, 1), (1, 2, 0, 0, 2, 1)])
+def test_padding_a_few_colours_by_the_edges(mode, amounts):
+    shape = (2, 3, *[(2000,), (45, 67), (5, 20, 31)][len(amounts) // 2 - 1])
+    function, arrays = lambda x: F.pad(x, amounts, mode), [np.random.default_rng(0).standard_normal(shape, np.float32)]
+    padded, gradient = outcome(function, arrays, np.float64, lambda: LAYOUTS[0])
+    for layout in LAYOUTS:
+        found = outcome(function, arrays, np.float32, itertools.repeat(layout).__next__)
+        np.testing.assert_array_equal(found[0], padded)
+        np.testing.assert_allclose(found[1], gradient, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])

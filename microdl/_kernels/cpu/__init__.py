@@ -53,5 +53,5 @@ KERNELS: dict[str, Callable[..., Any]] = {
     **scatter.KERNELS,
     **walk.KERNELS,
     **windows.KERNELS,
-    **composed.KERNELS,  # last, as its pow picks among pointwise's
+    **composed.KERNELS,  # last, as some of them pick among the others
 }

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from microdl._kernels.cpu import channels, pointwise, scatter, walk
+from microdl._kernels.axis_maps import Padding, table_of
+from microdl._kernels.cpu import channels, pointwise, scatter, walk, windows
 from microdl._kernels.cpu.pool import empty
 from microdl._kernels.cpu.walk import assign, empty_in_order
 
@@ -63,6 +64,20 @@ def clone(x: np.ndarray, order: str) -> Any:
     return walk.clone(x, order)
 
 
+def resample(x: np.ndarray, axes: tuple[Any, ...], transposed: bool) -> Any:
+    """Padding an image's few colours by the edges copies it whole and then fills in the margins."""
+    only_pads = all(type(each) is Padding and 0 <= each.before <= each.length - each.size for each in axes)
+    if transposed or not only_pads or x.dtype != np.float32 or x.shape[1] > 4 or x.size < 1 << 13:
+        return windows.KERNELS["resample"](x, axes, transposed)
+    result = empty_in_order((*x.shape[:2], *[each.length for each in axes]), x.strides)
+    inside = slice(None), slice(None), *[slice(each.before, each.before + each.size) for each in axes]
+    assign(result[inside], x)
+    for axis, each in enumerate(axes, 2):
+        lines, margins = result.swapaxes(0, axis), np.r_[: each.before, each.before + each.size : each.length]
+        lines[margins] = lines[table_of(each).sources[margins] + each.before]
+    return result
+
+
 def flip(x: np.ndarray, axes: tuple[int, ...]) -> Any:
     return walk.clone(np.flip(x, axes), "kept")
 
@@ -92,4 +107,6 @@ def div_backward(g: np.ndarray, x: Any, y: Any, result: None, *, needs: tuple[in
     return x_grad if x_grad is NotImplemented else (x_grad, np.asarray(-summed / y / y))
 
 
-KERNELS = {each.__name__: each for each in (pow, round, norm, embed, clone, flip, prelu_backward, div_backward)}
+KERNELS = {
+    each.__name__: each for each in (pow, round, norm, embed, clone, resample, flip, prelu_backward, div_backward)
+}

@@ -37,6 +37,7 @@ cdef extern from "simd/lines.h" nogil:
 cdef enum:
     COLUMNS = 256  # in a strip
     TASK_SIZE = 1 << 14  # elements
+    ABREAST = 24  # lines up to this long, such as a pixel's classes, are searched side by side
     SHORT = 64  # so few terms cannot drift in float32
 
 
@@ -167,7 +168,10 @@ cdef class Searching(Lines):
             found = empty((lines.samples, lines.channels), np.int64)
             self.positions = <int64_t*>found.data
         self.values, self.sign = floats(values), sign
-        self.run(lines.lines_of(x), 1, 1, 0)
+        source = lines.lines_of(x)
+        if lines.channels == 1 and lines.pixels <= ABREAST:
+            source = dense(source.T, ROWS)
+        self.run(source, 1, 1, 0)
         return lines.result_from(found)
 
     cdef void strip(self, Index plane, Index column, Index width, char* scratch) noexcept nogil:

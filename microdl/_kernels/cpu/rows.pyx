@@ -1,4 +1,4 @@
-"""float32 kernels that work along one axis: softmax, cross-entropy and layer norm."""
+"""float32 kernels that work along one axis: softmax, the losses of classes, and layer norm."""
 
 cimport cython
 cimport numpy as cnp
@@ -179,9 +179,9 @@ def log_softmax_backward(g, x, axis, result, *, needs, overwrite):
 cdef class CrossEntropy(RowJob):
     """Turns each row's log-softmax into its loss, or its softmax into its gradient."""
 
-    cdef cnp.ndarray target, weight
+    cdef cnp.ndarray target, weight, losses
     cdef const int64_t* labels
-    cdef float* each  # each row's loss; in backward, its gradient
+    cdef float* each  # of the `losses`; in backward, their gradients
     cdef int64_t ignored
     cdef double smoothing, class_weight, label_weight  # the sums of `weights` over the classes and over the labels
     cdef bint backward
@@ -242,12 +242,41 @@ cdef class CrossEntropy(RowJob):
                 self.each[row] = loss
             values += row_step
 
+    cdef void pick(self) noexcept:
+        """For x that holds logarithms already: each row's loss or, in backward, its one nonzero gradient."""
+        cdef Index row, label, place, step = self.plane_rows if self.is_apart else 1
+        for row in range(self.rows.rows):
+            label = self.labels[row]
+            if label == self.ignored:
+                self.each[row] = 0
+                continue
+            place = (row // step * self.rows.columns + label) * step + row % step
+            if self.backward:
+                self.rows.out[place] = -self.weight_of(label) * self.each[row]
+            else:
+                self.each[row] = -self.weight_of(label) * self.rows.x[place]
+
+    cdef cnp.ndarray reduced(self, str reduction):
+        if reduction == "none":
+            return self.losses
+        cdef double total = sum_of(self.each, self.rows.rows)
+        cdef cnp.ndarray result = empty_floats((), ROWS)
+        (<float*>result.data)[0] = total / self.label_weight if reduction == "mean" else total
+        return result
+
+    cdef int take_gradient(self, g, str reduction) except -1:
+        self.losses[...] = <double>g.item() / self.label_weight if reduction == "mean" else g
+        self.backward = True
+        return 0
+
 
 cdef CrossEntropy labelled(x, target, weight, ignored, smoothing):
     if not is_floats(x) or x.ndim < 2 or not cnp.PyArray_Check(target) or not (weight is None or is_floats(weight)):
         return None
     cdef CrossEntropy job = CrossEntropy.__new__(CrossEntropy)
     job.hold_along(x, 1, None, False)
+    job.losses = empty_floats(shape_of(target), ROWS)
+    job.each = floats(job.losses)
     return job if job.take_labels(target, weight, ignored, smoothing) else None  # the definition names a bad label
 
 
@@ -255,15 +284,16 @@ def cross_entropy(x, target, weight, ignored, str reduction, smoothing):
     cdef CrossEntropy job = labelled(x, target, weight, ignored, smoothing)
     if job is None:
         return NotImplemented
-    losses = empty_floats(shape_of(target), ROWS)
-    job.each = floats(losses)
     job.run(row_kernels(isa()).log_softmax)
-    if reduction == "none":
-        return losses
-    cdef double total = sum_of(job.each, job.rows.rows)
-    cdef cnp.ndarray result = empty_floats((), ROWS)
-    (<float*>result.data)[0] = total / job.label_weight if reduction == "mean" else total
-    return result
+    return job.reduced(reduction)
+
+
+def nll_loss(x, target, weight, ignored, str reduction):
+    cdef CrossEntropy job = labelled(x, target, weight, ignored, 0)
+    if job is None:
+        return NotImplemented
+    job.pick()
+    return job.reduced(reduction)
 
 
 cdef double sum_of(const float* values, Index count) noexcept:
@@ -279,10 +309,18 @@ def cross_entropy_backward(g, x, target, weight, ignored, str reduction, smoothi
     cdef CrossEntropy job = labelled(x, target, weight, ignored, smoothing)
     if job is None:
         return NotImplemented
-    upstream = empty_floats(shape_of(target), ROWS)
-    upstream[...] = <double>g.item() / job.label_weight if reduction == "mean" else g
-    job.each, job.backward = floats(upstream), True
+    job.take_gradient(g, reduction)
     return (job.run(row_kernels(isa()).softmax),)
+
+
+def nll_loss_backward(g, x, target, weight, ignored, str reduction, result, *, needs, overwrite):
+    cdef CrossEntropy job = labelled(x, target, weight, ignored, 0)
+    if job is None:
+        return NotImplemented
+    job.take_gradient(g, reduction)
+    job.out.fill(0)
+    job.pick()
+    return (job.out,)
 
 
 cdef run_layer_norm(RowJob job, RowsFunction function, weight, bias, eps, cnp.ndarray mean, cnp.ndarray variance):
@@ -324,6 +362,6 @@ def layer_norm_backward(g, x, weight, bias, shape, eps, result, mean, variance, 
 
 
 KERNELS = by_name((
-    softmax, softmax_backward, log_softmax, log_softmax_backward, cross_entropy, cross_entropy_backward, layer_norm,
-    layer_norm_backward,
+    softmax, softmax_backward, log_softmax, log_softmax_backward, cross_entropy, cross_entropy_backward, nll_loss,
+    nll_loss_backward, layer_norm, layer_norm_backward,
 ))
