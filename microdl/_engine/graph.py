@@ -59,7 +59,7 @@ class Node:
         return tensor
 
     def takes(self, deferred: Deferred) -> bool:
-        """Whether `backward` can work from this in place of a gradient."""
+        """Whether `backward` can work from this in place of a gradient. If so, its `kernel` is set."""
         return False
 
     def backward(self, gradients: dict[int, Any], wanted: Sequence[bool] | None, expendable: bool) -> Sequence[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import TYPE_CHECKING, Any
 
 from microdl import _dtype
@@ -93,7 +94,7 @@ def cross_entropy(
 
 @fused("nll_loss", _nll_shape, floating=True, input=derived, weight=None)
 def nll_loss(input: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, reduction: str) -> Tensor:
-    """The same, for log-probabilities."""
+    """The loss of log-probabilities (N, C, ...) against int64 classes (N, ...)."""
     return _likelihood_loss(input, target, weight, ignore_index, reduction, 0)
 
 
@@ -119,7 +120,7 @@ def class_cross_entropy(
 
     Each loss is scaled by its class's `weight`, and the "mean" divides by the sum of those weights.
     """
-    target = _class_indices("cross_entropy", input, target)
+    target, ignore_index = _class_indices("cross_entropy", input, target), operator.index(ignore_index)
     if input._array.ndim == 1:
         options = weight, ignore_index, reduction, label_smoothing
         return cross_entropy(input.unsqueeze(0), target.flatten(), *options).view(())
@@ -133,4 +134,5 @@ def class_nll(
     target = _class_indices("nll_loss", input, target)
     if input.ndim == 1:
         return class_nll(input.unsqueeze(0), target.flatten(), weight, ignore_index, reduction).view(())
-    return nll_loss(input, target, None if weight is None else weight.to(input.dtype), ignore_index, reduction)
+    weight = None if weight is None else weight.to(input.dtype)
+    return nll_loss(input, target, weight, operator.index(ignore_index), reduction)

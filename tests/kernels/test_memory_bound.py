@@ -156,10 +156,19 @@ def test_a_few_classes_for_each_of_many_pixels(name, classes, isa):
             np.testing.assert_allclose(found, exact, rtol=1e-5, atol=1e-5 * (np.abs(exact).max() or 1))
 
 
+def test_nll_loss_reads_its_input_where_it_lies():
+    logs, labels = microdl.randn(2, 150, 8, 9, requires_grad=True), microdl.zeros(2, 8, 9).long()
+    before = walk.reordered_elements()
+    F.nll_loss(logs, labels).backward()
+    assert walk.reordered_elements() == before
+    with pytest.raises(TypeError, match="integer"):
+        F.nll_loss(logs, labels, ignore_index=1.5)
+
+
 @pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
 @pytest.mark.parametrize("amounts", [(3, 5), (3, 3, 3, 3), (0, 7, 2, 0), (2, -1, 1, 1), (1, 2, 0, 0, 2, 1)])
 def test_padding_a_few_colours_by_the_edges(mode, amounts):
-    shape = (2, 3, *[(2000,), (45, 67), (5, 20, 31)][len(amounts) // 2 - 1])
+    shape = (2, 3, *[(6000,), (85, 67), (25, 20, 31)][len(amounts) // 2 - 1])
     function, arrays = lambda x: F.pad(x, amounts, mode), [np.random.default_rng(0).standard_normal(shape, np.float32)]
     padded, gradient = outcome(function, arrays, np.float64, lambda: LAYOUTS[0])
     for layout in LAYOUTS:

@@ -66,8 +66,8 @@ def clone(x: np.ndarray, order: str) -> Any:
 
 def resample(x: np.ndarray, axes: tuple[Any, ...], transposed: bool) -> Any:
     """Padding an image's few colours by the edges copies it whole and then fills in the margins."""
-    only_pads = all(type(each) is Padding and 0 <= each.before <= each.length - each.size for each in axes)
-    if transposed or not only_pads or x.dtype != np.float32 or x.shape[1] > 4 or x.size < 1 << 13:
+    is_image = x.dtype == np.float32 and x.shape[1] <= 4 and x.size >= 1 << 15
+    if transposed or not is_image or not all(map(_adds_thin_margins, axes)):
         return windows.KERNELS["resample"](x, axes, transposed)
     result = empty_in_order((*x.shape[:2], *[each.length for each in axes]), x.strides)
     inside = slice(None), slice(None), *[slice(each.before, each.before + each.size) for each in axes]
@@ -76,6 +76,10 @@ def resample(x: np.ndarray, axes: tuple[Any, ...], transposed: bool) -> Any:
         lines, margins = result.swapaxes(0, axis), np.r_[: each.before, each.before + each.size : each.length]
         lines[margins] = lines[table_of(each).sources[margins] + each.before]
     return result
+
+
+def _adds_thin_margins(axis: Any) -> bool:
+    return type(axis) is Padding and 0 <= axis.before <= axis.length - axis.size <= axis.size // 8
 
 
 def flip(x: np.ndarray, axes: tuple[int, ...]) -> Any:

@@ -37,7 +37,7 @@ cdef extern from "simd/lines.h" nogil:
 cdef enum:
     COLUMNS = 256  # in a strip
     TASK_SIZE = 1 << 14  # elements
-    ABREAST = 24  # lines up to this long, such as a pixel's classes, are searched side by side
+    FEW = 16  # lines up to this long, such as a pixel's classes, are searched side by side
     SHORT = 64  # so few terms cannot drift in float32
 
 
@@ -169,7 +169,7 @@ cdef class Searching(Lines):
             self.positions = <int64_t*>found.data
         self.values, self.sign = floats(values), sign
         source = lines.lines_of(x)
-        if lines.channels == 1 and lines.pixels <= ABREAST:
+        if lines.channels == 1 and lines.pixels <= FEW:
             source = dense(source.T, ROWS)
         self.run(source, 1, 1, 0)
         return lines.result_from(found)

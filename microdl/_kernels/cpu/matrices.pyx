@@ -134,8 +134,9 @@ cdef class Matmul(Job):
         cdef Index rows = self.rows, depth = self.depth, columns = self.columns, lanes = self.kernels.lanes
         if self.a.column_step == ITEM == self.b.row_step:  # the larger operand then needs no transposing
             return rows <= min(64, columns // 2, depth // 4) and columns * depth > 1 << 14
-        if self.a.row_step == ITEM == self.b.column_step and depth >= LONGEST_SLICE:  # fewer lanes may lie idle
-            gain = term_cost(rows, columns, lanes) / term_cost(columns, rows, lanes)
+        if self.a.row_step == ITEM == self.b.column_step and depth >= LONGEST_SLICE:
+            gain = term_cost(rows, columns, lanes) / term_cost(columns, rows, lanes)  # as fewer lanes lie idle
+            # A tall c is made sooner than a wide one, which is worth a few idle lanes and a short copy.
             turns_tall = self.is_tall(columns, rows) and not self.is_tall(rows, columns) and columns <= 2 * depth
             return gain > (0.98 if turns_tall else 1.05)
         return False

@@ -243,7 +243,10 @@ cpdef cnp.ndarray empty(shape, dtype, bint channels_last=False):
 
 
 cdef cnp.ndarray relabelled(cnp.ndarray array, tuple shape, bint channels_last):
-    """The memory of an array that has no gaps, as `empty` would lay out this shape of the same size."""
+    """The memory of an array that has no gaps, as `empty` would lay out this shape of the same size.
+
+    The result counts as writable even if the array does not.
+    """
     cdef cnp.npy_intp[MAX_RANK] sizes
     cdef int axis
     for axis in range(len(shape)):

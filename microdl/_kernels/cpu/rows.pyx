@@ -12,6 +12,8 @@ from microdl._kernels.cpu.walk cimport (
 
 import numpy as np
 
+from microdl._kernels.cpu.walk import assign
+
 cnp.import_array()
 
 
@@ -177,11 +179,11 @@ def log_softmax_backward(g, x, axis, result, *, needs, overwrite):
 
 @cython.final
 cdef class CrossEntropy(RowJob):
-    """Turns each row's log-softmax into its loss, or its softmax into its gradient."""
+    """Turns each row's log-softmax into its loss, or its softmax into its gradient. `nll_loss` only picks."""
 
     cdef cnp.ndarray target, weight, losses
     cdef const int64_t* labels
-    cdef float* each  # of the `losses`; in backward, their gradients
+    cdef float* each  # the data of `losses`: each row's loss or, in backward, its gradient
     cdef int64_t ignored
     cdef double smoothing, class_weight, label_weight  # the sums of `weights` over the classes and over the labels
     cdef bint backward
@@ -242,19 +244,23 @@ cdef class CrossEntropy(RowJob):
                 self.each[row] = loss
             values += row_step
 
-    cdef void pick(self) noexcept:
-        """For x that holds logarithms already: each row's loss or, in backward, its one nonzero gradient."""
-        cdef Index row, label, place, step = self.plane_rows if self.is_apart else 1
+    cdef void pick(self, cnp.ndarray array) noexcept:
+        """For `nll_loss`: reads each label's element of the input, or writes that of its gradient, wherever it lies."""
+        cdef Index row, rest, label, offset
+        cdef int axis
         for row in range(self.rows.rows):
             label = self.labels[row]
             if label == self.ignored:
                 self.each[row] = 0
                 continue
-            place = (row // step * self.rows.columns + label) * step + row % step
+            rest, offset = row, label * array.strides[1]
+            for axis in reversed(range(2, array.ndim)):
+                rest, offset = rest // array.shape[axis], offset + rest % array.shape[axis] * array.strides[axis]
+            offset += rest * array.strides[0]
             if self.backward:
-                self.rows.out[place] = -self.weight_of(label) * self.each[row]
+                (<float*>(array.data + offset))[0] = -self.weight_of(label) * self.each[row]
             else:
-                self.each[row] = -self.weight_of(label) * self.rows.x[place]
+                self.each[row] = -self.weight_of(label) * (<float*>(array.data + offset))[0]
 
     cdef cnp.ndarray reduced(self, str reduction):
         if reduction == "none":
@@ -274,8 +280,8 @@ cdef CrossEntropy labelled(x, target, weight, ignored, smoothing):
     if not is_floats(x) or x.ndim < 2 or not cnp.PyArray_Check(target) or not (weight is None or is_floats(weight)):
         return None
     cdef CrossEntropy job = CrossEntropy.__new__(CrossEntropy)
-    job.hold_along(x, 1, None, False)
     job.losses = empty_floats(shape_of(target), ROWS)
+    job.rows.rows, job.rows.columns = cnp.PyArray_SIZE(target), x.shape[1]
     job.each = floats(job.losses)
     return job if job.take_labels(target, weight, ignored, smoothing) else None  # the definition names a bad label
 
@@ -284,6 +290,7 @@ def cross_entropy(x, target, weight, ignored, str reduction, smoothing):
     cdef CrossEntropy job = labelled(x, target, weight, ignored, smoothing)
     if job is None:
         return NotImplemented
+    job.hold_along(x, 1, None, False)
     job.run(row_kernels(isa()).log_softmax)
     return job.reduced(reduction)
 
@@ -292,7 +299,7 @@ def nll_loss(x, target, weight, ignored, str reduction):
     cdef CrossEntropy job = labelled(x, target, weight, ignored, 0)
     if job is None:
         return NotImplemented
-    job.pick()
+    job.pick(x)
     return job.reduced(reduction)
 
 
@@ -310,6 +317,7 @@ def cross_entropy_backward(g, x, target, weight, ignored, str reduction, smoothi
     if job is None:
         return NotImplemented
     job.take_gradient(g, reduction)
+    job.hold_along(x, 1, None, False)
     return (job.run(row_kernels(isa()).softmax),)
 
 
@@ -318,9 +326,10 @@ def nll_loss_backward(g, x, target, weight, ignored, str reduction, result, *, n
     if job is None:
         return NotImplemented
     job.take_gradient(g, reduction)
-    job.out.fill(0)
-    job.pick()
-    return (job.out,)
+    gradient = empty_floats(shape_of(x), PIXELS if orders_of(x) == PIXELS else ROWS)
+    assign(gradient, np.zeros((), np.float32))
+    job.pick(gradient)
+    return (gradient,)
 
 
 cdef run_layer_norm(RowJob job, RowsFunction function, weight, bias, eps, cnp.ndarray mean, cnp.ndarray variance):
