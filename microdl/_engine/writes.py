@@ -35,7 +35,9 @@ def write(target: Tensor, op: Op, args: tuple[Any, ...], saves: bool = True) -> 
     return _overwrite(target, call, args, arrays, tracked, saves)
 
 
-def _overwrite(target: Tensor, call: Call, args: tuple[Any, ...], arrays: list[Any], tracked: bool, saves: bool) -> Any:
+def _overwrite(
+    target: Tensor, call: Call, args: tuple[Any, ...], arrays: list[Any], tracked: bool, saves: bool
+) -> Tensor:
     op = call.op
     grad_enabled, levels, base = state.grad_enabled, state.levels, target._base
     if base is not None:

@@ -142,8 +142,7 @@ def packed_copy(input: Tensor) -> Tensor:
 def copy_(input: Tensor, src: Tensor | float, non_blocking: bool = False) -> Tensor:
     """Overwrite with `src`, broadcast and converted as needed."""
     if is_tensor(src):
-        is_alike = src._backend is input._backend and src._array.dtype == input._array.dtype
-        return overwrite(input, src if is_alike else src.to(input), out=input)
+        return overwrite(input, src.to(input), out=input)
     return overwrite(input, input.dtype.numpy.type(src).item(), out=input)
 
 
@@ -188,6 +187,9 @@ def to(
     memory_format: memory_format | None = None,
 ) -> Tensor:
     """This tensor with another dtype, on another device, or like another tensor; itself if nothing changes."""
+    other = args[0] if len(args) == 1 and not copy and memory_format is None else None
+    if is_tensor(other) and other._backend is input._backend and other._array.dtype == input._array.dtype:
+        return input  # as in nearly every `copy_`
     flags = [arg for arg in args if isinstance(arg, bool)]  # non_blocking and copy, by position
     device, dtype = parse_destination(*args, device=device, dtype=dtype)
     result = input

@@ -51,9 +51,9 @@ def _is_unchanged(norm: Any) -> bool:
     """Whether all that a norm's node keeps is as the forward pass saw it."""
     if (values := norm.saved.values) is None:
         return False
-    for place, _, _, count in norm.saved.stamps:
+    for place, _, _, earlier_writes in norm.saved.stamps:
         storage = values[place]._storage
-        if storage.writes != count and place not in norm.notes:
+        if storage.writes != earlier_writes and place not in norm.notes:
             return False
         if storage.exposed and (place == 0 or values[place]._array.tobytes() != norm.notes.get(place)):
             return False

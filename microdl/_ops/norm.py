@@ -161,8 +161,7 @@ def _running(name: str, input: Tensor, mean: Tensor | None, variance: Tensor | N
     if not (is_tensor(input) and is_tensor(mean) and is_tensor(variance)):
         found = ", ".join(type(each).__name__ for each in (input, mean, variance))
         raise ShapeError(f"{name} needs Tensors for its input, running_mean and running_var, got {found}")
-    if not (mean._array.shape == variance._array.shape == input._array.shape[1:2] != ()):
-        _check_channels(name, input._array.shape, running_mean=mean._array.shape, running_var=variance._array.shape)
+    _check_channels(name, input._array.shape, running_mean=mean._array.shape, running_var=variance._array.shape)
     return True
 
 

@@ -17,10 +17,10 @@ def normalize(input: Tensor, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12, 
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     """The cosine of the angle between vectors along `dim`."""
     shape = broadcast("cosine_similarity", x1.shape, x2.shape)
+    axis = axis_of("cosine_similarity", dim, len(shape))
 
     def unit(x: Tensor) -> Tensor:  # stretched along `dim` alone, so that no length is worked out twice
         sizes = (1,) * (len(shape) - x.ndim) + tuple(x.shape)
-        axis = axis_of("cosine_similarity", dim, len(shape))
         return normalize(x.expand(resized(sizes, axis, shape[axis]) if shape else ()), 2, dim, eps)
 
     return (unit(x1) * unit(x2)).sum(dim)
